@@ -1,0 +1,1 @@
+"""LLM inference kernels for CUDA and WebGPU."""
