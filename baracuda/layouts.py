@@ -1,0 +1,267 @@
+"""Page tables: which pages hold each sequence's keys and values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baracuda.errors import InvalidInput
+
+__all__ = ["PageTable"]
+
+Int32s = NDArray[np.int32]
+
+INT32_MAX = 2**31 - 1
+_DLPACK_HOST_TYPES = (1, 3)  # pageable and pinned host memory
+
+
+def lives_on_device(value: object) -> bool:
+    """Whether the host would have to read `value` back from a GPU to see it."""
+    if isinstance(value, (np.ndarray, list, tuple, range)):
+        return False
+    device = getattr(value, "device", None)
+    if hasattr(device, "synchronize") and hasattr(device, "batch"):  # a baracuda device
+        return getattr(device, "name", None) != "cpu"
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] not in _DLPACK_HOST_TYPES
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def whole_number(op: str, name: str, value: Any, minimum: int = 0) -> int:
+    """`value` as an int of at least `minimum`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+        raise InvalidInput(f"{op}: expected {name} to be an integer >= {minimum}, got {value!r}")
+    return operator.index(value)
+
+
+def integer_array(op: str, name: str, values: Any, ndim: int = 1) -> NDArray[Any]:
+    """Host integers as an array, in the width they came in."""
+    if lives_on_device(values):
+        raise InvalidInput(f"{op}: expected {name} on the host, got a device array")
+    try:
+        array = np.asarray(values.numpy() if hasattr(values, "numpy") else values)
+    except ValueError as error:
+        raise InvalidInput(f"{op}: expected {name} to be rectangular, got uneven rows") from error
+    if array.ndim != ndim or (array.size and array.dtype.kind not in "iu"):
+        raise InvalidInput(f"{op}: expected {name} to be {ndim}-D integers, got {array.dtype} of shape {array.shape}")
+    return array if array.size else array.astype(np.int32)
+
+
+def checked_int32(op: str, name: str, array: NDArray[Any], minimum: int = 0) -> Int32s:
+    """An int32 copy of `array`, none of whose values is below `minimum`."""
+    if array.size:
+        low = array.min()
+        worst = low if low < minimum else 0 if array.dtype == np.int32 else array.max()
+        if low < minimum or worst > INT32_MAX:
+            raise InvalidInput(f"{op}: expected {name} in [{minimum}, 2**31), got {worst}")
+    return array.astype(np.int32)
+
+
+class Generations:
+    """A cache's record of when each of its live sequences last lost or changed pages."""
+
+    __slots__ = ("changed_at", "clock")
+
+    def __init__(self) -> None:
+        self.clock = 0
+        self.changed_at: dict[int, int] = {}
+
+
+class Snapshot:
+    """Ties a table or a list of slots to the moment at which a cache handed it out."""
+
+    __slots__ = ("generations", "seqs", "valid_at")
+
+    def __init__(self, generations: Generations, seqs: Sequence[int]) -> None:
+        self.generations = generations
+        self.seqs = seqs
+        self.valid_at = generations.clock
+
+    def check(self, op: str, what: str) -> None:
+        generations = self.generations
+        if generations.clock == self.valid_at:
+            return
+        for seq in self.seqs:
+            changed_at = generations.changed_at.get(seq)
+            if changed_at is None or changed_at > self.valid_at:
+                fate = "freed" if changed_at is None else "moved, cut, copied or forked"
+                raise InvalidInput(
+                    f"{op}: expected current {what}, got a stale snapshot: "
+                    f"sequence {seq} has been {fate} since it was taken"
+                )
+        self.valid_at = generations.clock
+
+
+class PageTable:
+    """The pages and the token count of each sequence in a batch. Immutable.
+
+    A host table holds exactly the pages that its lengths reach: sequence `s` lies in
+    `indices[indptr[s]:indptr[s + 1]]`. A table made from device arrays (`on_device`) holds only
+    `block_table` and `device_lengths`, which are never read back.
+    """
+
+    page_size: int
+    num_seqs: int
+    on_device: bool = False
+    lengths: Int32s
+    indptr: Int32s
+    indices: Int32s
+    max_page: int
+    block_table: Any = None
+    device_lengths: Any = None
+    _snapshot: Snapshot | None = None
+
+    def __init__(self, pages: Any, lengths: Any, page_size: int) -> None:
+        op = "PageTable"
+        if lives_on_device(pages) or lives_on_device(lengths):
+            _refuse_device_arrays(op)
+        if getattr(pages, "ndim", None) == 2:
+            self._fill_from_rectangle(op, pages, lengths, page_size)
+            return
+        try:
+            listed = np.fromiter(map(len, pages), np.int64, len(pages))
+        except TypeError as error:
+            raise InvalidInput(f"{op}: expected a list of page ids for each sequence, got {pages!r:.60}") from error
+        needed = self._fill_lengths(op, lengths, page_size, listed)
+        rows = [row[:count] for row, count in zip(pages, needed.tolist(), strict=True) if count]
+        self._fill_indices(op, _joined(op, rows))
+
+    @classmethod
+    def from_csr(cls, indptr: Any, indices: Any, last_page_len: Any, page_size: int) -> PageTable:
+        """FlashInfer's form. A sequence with no pages is empty, whatever its `last_page_len`."""
+        op = "PageTable.from_csr"
+        if any(map(lives_on_device, (indptr, indices, last_page_len))):
+            _refuse_device_arrays(op)
+        page_size = whole_number(op, "page_size", page_size, 1)
+        bounds = checked_int32(op, "indptr", integer_array(op, "indptr", indptr))
+        ids = integer_array(op, "indices", indices)
+        last = checked_int32(op, "last_page_len", integer_array(op, "last_page_len", last_page_len))
+        listed = np.subtract(bounds[1:], bounds[:-1], dtype=np.int64)
+        if len(bounds) != len(last) + 1 or bounds[-1] > len(ids) or listed.min(initial=0) < 0:
+            raise InvalidInput(
+                f"{op}: expected indptr to be {len(last) + 1} non-decreasing offsets into "
+                f"{len(ids)} indices, got {np.array2string(bounds, threshold=8)}"
+            )
+        if last.max(initial=0) > page_size:
+            raise InvalidInput(f"{op}: expected last_page_len <= {page_size}, got {last.max()}")
+        table = cls.__new__(cls)
+        lengths = np.where(listed > 0, (listed - 1) * page_size + last, 0)
+        needed = table._fill_lengths(op, lengths, page_size, listed)
+        ids = ids[bounds[0] : bounds[-1]]
+        if len(ids) != table.indptr[-1]:  # an empty last page is surplus
+            ids = np.delete(ids, bounds[1:][needed < listed] - 1 - bounds[0])
+        table._fill_indices(op, ids)
+        return table
+
+    @classmethod
+    def from_block_table(cls, block_table: Any, lengths: Any, page_size: int) -> PageTable:
+        """vLLM's form: `[seqs, width]` page ids, padded with anything."""
+        op = "PageTable.from_block_table"
+        table = cls.__new__(cls)
+        if not (lives_on_device(block_table) or lives_on_device(lengths)):
+            table._fill_from_rectangle(op, block_table, lengths, page_size)
+            return table
+        if not lives_on_device(block_table):
+            block_table = integer_array(op, "block_table", block_table, 2).copy()
+        if not lives_on_device(lengths):
+            lengths = checked_int32(op, "lengths", integer_array(op, "lengths", lengths))
+        for name, array, ndim in (("block_table", block_table, 2), ("lengths", lengths, 1)):
+            if len(array.shape) != ndim or "int" not in str(array.dtype):
+                raise InvalidInput(
+                    f"{op}: expected {name} to be {ndim}-D integers, got {array.dtype} of shape {tuple(array.shape)}"
+                )
+        _check_row_count(op, block_table.shape[0], lengths.shape[0])
+        vars(table).update(
+            page_size=whole_number(op, "page_size", page_size, 1),
+            num_seqs=int(lengths.shape[0]),
+            on_device=True,
+            block_table=block_table,
+            device_lengths=lengths,
+        )
+        return table
+
+    def check_fresh(self, op: str) -> None:
+        """Raises if the cache that made this table has since changed what it names."""
+        snapshot = self._snapshot
+        if snapshot is not None and snapshot.valid_at != snapshot.generations.clock:
+            snapshot.check(op, "pages")
+
+    def __len__(self) -> int:
+        return self.num_seqs
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"PageTable is immutable: make a new one to change {name}")
+
+    def __repr__(self) -> str:
+        extent = "on_device=True" if self.on_device else f"pages={len(self.indices)}"
+        return f"PageTable(num_seqs={self.num_seqs}, page_size={self.page_size}, {extent})"
+
+    def _fill_from_rectangle(self, op: str, block_table: Any, lengths: Any, page_size: int) -> None:
+        ids = integer_array(op, "block_table", block_table, 2)
+        needed = self._fill_lengths(op, lengths, page_size, np.full(len(ids), ids.shape[1]))
+        rows = [row[:count] for row, count in zip(ids, needed.tolist(), strict=True)]
+        self._fill_indices(op, np.concatenate(rows) if rows else ids.ravel())
+
+    def _fill_lengths(self, op: str, lengths: Any, page_size: int, listed: NDArray[Any]) -> Int32s:
+        """Returns how many of its `listed` pages each sequence reaches."""
+        page_size = whole_number(op, "page_size", page_size, 1)
+        tokens = checked_int32(op, "lengths", integer_array(op, "lengths", lengths))
+        _check_row_count(op, len(listed), len(tokens))
+        needed = -(-tokens // page_size)
+        if (short := needed > listed).any():
+            seq = short.argmax()
+            raise InvalidInput(
+                f"{op}: expected {needed[seq]} pages of {page_size} for the {tokens[seq]} tokens "
+                f"of sequence {seq}, got {listed[seq]}"
+            )
+        vars(self).update(_extent(tokens, page_size))
+        return needed
+
+    def _fill_indices(self, op: str, ids: NDArray[Any]) -> None:
+        vars(self).update(_contents(checked_int32(op, "page ids", ids)))
+
+
+def snapshot_table(indices: Int32s, lengths: Int32s, page_size: int, snapshot: Snapshot) -> PageTable:
+    """A cache's own table, which needs no validation and takes over the arrays."""
+    table = PageTable.__new__(PageTable)
+    vars(table).update(_extent(lengths, page_size), **_contents(indices), _snapshot=snapshot)
+    return table
+
+
+def _extent(lengths: Int32s, page_size: int) -> dict[str, Any]:
+    indptr = np.zeros(len(lengths) + 1, np.int32)
+    np.cumsum(-(-lengths // page_size), out=indptr[1:])
+    lengths.flags.writeable = indptr.flags.writeable = False
+    return {"page_size": page_size, "num_seqs": len(lengths), "lengths": lengths, "indptr": indptr}
+
+
+def _contents(indices: Int32s) -> dict[str, Any]:
+    indices.flags.writeable = False
+    return {"indices": indices, "max_page": int(indices.max(initial=-1))}
+
+
+def _joined(op: str, rows: list[Any]) -> NDArray[Any]:
+    if rows and all(isinstance(row, np.ndarray) and row.ndim == 1 for row in rows):
+        return integer_array(op, "page ids", np.concatenate(rows))
+    flat: list[Any] = []
+    for row in rows:
+        if lives_on_device(row):
+            _refuse_device_arrays(op)
+        flat += row.tolist() if hasattr(row, "tolist") else row
+    return integer_array(op, "page ids", flat)
+
+
+def _check_row_count(op: str, rows: int, lengths: int) -> None:
+    if rows != lengths:
+        raise InvalidInput(f"{op}: expected a length for each of {rows} sequences, got {lengths}")
+
+
+def _refuse_device_arrays(op: str) -> NoReturn:
+    raise InvalidInput(
+        f"{op}: expected host arrays, got device arrays, which are never read back; "
+        "copy them to the host or use PageTable.from_block_table"
+    )
