@@ -63,7 +63,7 @@ class Grid(NamedTuple):
             strip = np.zeros((down * r, across * c), np.bool_)
             strip[: bottom - top, : width - left] = visible(slice(top, bottom), slice(left, width))
             tiled = strip.reshape(down, r, across, c)
-            rows, cols = np.nonzero(tiled.any(axis=1).any(axis=2))
+            rows, cols = np.nonzero(np.any(tiled.any(axis=1), axis=2))
             pieces.append(self.classify(rows + top // r, cols + first_col, bits.pack(tiled[rows, :, cols])))
         return pieces
 

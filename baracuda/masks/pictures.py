@@ -25,7 +25,7 @@ def _density(mask: BlockMask, size: int) -> NDArray[np.float64]:
     r, c = mask.block_size
     row_edges, col_edges = (np.arange(min(size, n) + 1) * n // min(size, n) for n in mask.shape)
     cells = []
-    for top, bottom in pairwise(row_edges):
+    for top, bottom in pairwise(row_edges.tolist()):
         seen_by = np.zeros((-(-mask.shape[1] // c), c), np.int64)  # how many of these rows see each key
         for block_row in range(top // r, -(-bottom // r)):
             first, last = max(top - block_row * r, 0), min(bottom - block_row * r, r)

@@ -29,7 +29,7 @@ def binary_tree(levels: int) -> NDArray[np.int32]:
     """A complete binary tree of 2**levels - 1 nodes, a level at a time."""
     if checks.whole("masks.binary_tree", "levels", levels) > 24:
         raise InvalidInput(f"masks.binary_tree: expected at most 24 levels, got {levels}")
-    return (np.arange(2 ** int(levels) - 1, dtype=np.int32) - 1) // 2
+    return np.arange(-1, (1 << int(levels)) - 2, dtype=np.int32) // 2
 
 
 def medusa_tree(choices: Sequence[int] | Sequence[Sequence[int]]) -> NDArray[np.int32]:

@@ -1,0 +1,27 @@
+"""Merging attention states by the definition, in float64."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+__all__ = ["merge_state", "merge_states"]
+
+State = tuple[NDArray[np.float64], NDArray[np.float64]]
+
+
+def merge_states(outs: ArrayLike, lses: ArrayLike) -> State:
+    """The state of the union of the key sets whose states are stacked on axis 0."""
+    values, logs = np.asarray(outs).astype(np.float64), np.asarray(lses).astype(np.float64)
+    top = logs.max(axis=0, initial=-np.inf)
+    weights = np.exp(logs - np.where(top == -np.inf, 0, top))
+    total = np.maximum(weights.sum(axis=0), 1)  # below 1 only where every part is empty
+    values = np.where(logs[..., None] == -np.inf, 0, values)
+    return ((weights / total)[..., None] * values).sum(axis=0), top + np.log(total)
+
+
+def merge_state(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> State:
+    """The state of the union of two key sets."""
+    return merge_states([out_a, out_b], [lse_a, lse_b])
