@@ -1,0 +1,31 @@
+"""Devices: they allocate, copy, compile and launch, and know no op."""
+
+from .array import Array, HostValue, packed_strides
+from .base import Device, Graph, Limits, Program
+from .host import HOST
+from .interop import ArrayKind, identity, kind_of, view
+from .registry import device, devices, missing_backends
+from .signature import Argument, Buffer, KernelSource, Scalar, TensorMap
+
+__all__ = [
+    "HOST",
+    "Argument",
+    "Array",
+    "ArrayKind",
+    "Buffer",
+    "Device",
+    "Graph",
+    "HostValue",
+    "KernelSource",
+    "Limits",
+    "Program",
+    "Scalar",
+    "TensorMap",
+    "device",
+    "devices",
+    "identity",
+    "kind_of",
+    "missing_backends",
+    "packed_strides",
+    "view",
+]

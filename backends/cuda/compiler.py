@@ -1,0 +1,56 @@
+"""CUDA source to cubin through NVRTC, with a cache on disk. It needs no GPU."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+from cuda.bindings import nvrtc
+
+from baracuda.errors import Error
+
+_DIGEST_BYTES = 32
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baracuda"
+    return Path(os.environ.get("BARACUDA_CACHE") or default)
+
+
+def compile_cubin(source: str, name: str, arch: int) -> tuple[bytes, str]:
+    """The cubin, and the compiler's report of registers and spills."""
+    target = "sm_90a" if arch == 90 else f"sm_{arch}"
+    options = [f"-arch={target}".encode(), b"-std=c++17", b"--ptxas-options=-v", b"-diag-suppress=177,550"]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+        nvrtc.nvrtcGetProgramLog(program, log)
+        report = log.decode(errors="replace").rstrip("\0")
+        if status:
+            raise Error(f"{name}: NVRTC could not compile it for {target}:\n{report}")
+        cubin = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return cubin, report
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cached_cubin(source: str, name: str, arch: int) -> bytes:
+    """Processes share the cache with no lock: an entry appears by atomic rename and carries its own digest."""
+    key = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]} {arch} {source}".encode()).hexdigest()[:32]
+    path = cache_folder() / f"{name}-{key}.cubin"
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
+            return entry[_DIGEST_BYTES:]
+    cubin, _ = compile_cubin(source, name, arch)
+    # A folder that cannot be written only costs the next process a compile.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            staged = Path(staging, path.name)
+            staged.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            staged.replace(path)
+    return cubin

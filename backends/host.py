@@ -1,0 +1,73 @@
+"""The cpu device: its arrays are NumPy's memory, and ops run their NumPy versions on it."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from baracuda import dtypes
+from baracuda.dtypes import HostArray
+from baracuda.errors import Unsupported
+
+from .array import Array, HostValue
+from .base import Device, Graph, Limits, Program
+from .signature import KernelSource
+
+
+class HostDevice(Device):
+    name = "cpu"
+    description = "NumPy"
+    limits = Limits("cpu")
+    dlpack_device = (1, 0)
+
+    def wrap(self, host: HostArray) -> Array:
+        strides = tuple(step // host.itemsize for step in host.strides)
+        return HostValue(self, host, host.ctypes.data, host.shape, host.dtype, strides)
+
+    def expose(self, array: Array) -> HostArray:
+        if not array.size:
+            return np.empty(array.shape, array.dtype)
+        interface = {
+            "version": 3,
+            "data": (array.address, not array.owner.flags.writeable),
+            "shape": array.shape,
+            "strides": tuple(step * array.dtype.itemsize for step in array.strides),
+            "typestr": dtypes.bits(array.dtype).str,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array.owner)).view(array.dtype)
+
+    def read(self, array: Array, stream: int | None = None) -> HostArray:
+        return self.expose(array).copy()
+
+    def write(self, array: Array, host: HostArray, stream: int | None = None) -> None:
+        self.expose(array)[...] = host
+
+    def submit(self, launches: Sequence[Any], stream: int | None, keep: object) -> None:
+        for step in launches:
+            step()
+
+    def synchronize(self) -> None:
+        pass
+
+    def capture(self, record: Callable[[], Any]) -> Graph:
+        raise Unsupported("capture: the cpu device has no graphs; call the ops directly")
+
+    def _allocate(self, nbytes: int, stream: int | None) -> tuple[Any, int]:
+        memory = np.empty(nbytes + 16, np.uint8)
+        return memory, memory.ctypes.data + -memory.ctypes.data % 16
+
+    def _clear(self, array: Array, stream: int | None) -> None:
+        array.owner.fill(0)
+
+    def _read_bytes(self, owner: Any, address: int, size: int, stream: int | None) -> HostArray:
+        return self.read(Array(self, owner, address, (size,), dtypes.U8))
+
+    def _write_bytes(self, owner: Any, address: int, raw: HostArray, stream: int | None) -> None:
+        self.write(Array(self, owner, address, raw.shape, dtypes.U8), raw)
+
+    def _compile(self, source: KernelSource) -> Program:
+        raise Unsupported(f"{source.name}: the cpu device runs no kernels")
+
+
+HOST = HostDevice()

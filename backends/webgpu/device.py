@@ -1,0 +1,197 @@
+"""A WebGPU adapter through wgpu."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from baracuda.dtypes import HostArray
+from baracuda.errors import Unsupported
+
+from ..array import Array
+from ..base import Device, Graph, Limits, Program
+from ..signature import KernelSource
+from .memory import OFFSET_BITS, OFFSET_MASK, Block, Pool
+from .program import Dispatch, WebGpuProgram
+from .queue import Queue
+
+_FLOOR = {
+    "max-storage-buffers-per-shader-stage": 8,
+    "max-storage-buffer-binding-size": 128 << 20,
+    "max-buffer-size": 256 << 20,
+    "max-compute-workgroup-storage-size": 16 << 10,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+    "max-compute-workgroup-size-y": 256,
+}
+# In order of preference, each with a guess at how many workgroups it runs side by side.
+_MULTIPROCESSORS = {"DiscreteGPU": 128, "IntegratedGPU": 32, "VirtualGPU": 32, "Unknown": 32, "CPU": 4}
+# Copies go in pieces, which bounds the staging memory.
+_COPY_BYTES = 64 << 20
+
+
+@functools.cache
+def _adapters() -> list[Any]:
+    kinds = list(_MULTIPROCESSORS)
+    return sorted(
+        wgpu.gpu.enumerate_adapters_sync(),
+        key=lambda adapter: (kinds.index(_kind(adapter)), adapter.info["backend_type"].startswith("OpenGL")),
+    )
+
+
+def _kind(adapter: Any) -> str:
+    kind = adapter.info["adapter_type"]
+    return kind if kind in _MULTIPROCESSORS else "Unknown"
+
+
+def count() -> int:
+    if not _adapters():
+        raise Unsupported("wgpu found no adapter; install a Vulkan, Metal, DirectX 12 or OpenGL driver")
+    return len(_adapters())
+
+
+class WebGpuDevice(Device):
+    _copy_unit = 4
+
+    def __init__(self, index: int, floor: bool) -> None:
+        super().__init__()
+        adapter = _adapters()[index]
+        self.name = ("wgpu-floor" if floor else "wgpu") + (f":{index}" if index else "")
+        self.description = f"{adapter.info['device']} ({adapter.info['backend_type']})"
+        self.dlpack_device = (15, index)
+        features = [] if floor else [name for name in ("shader-f16", "subgroup") if name in adapter.features]
+        lowered = {name: min(value, adapter.limits[name]) for name, value in _FLOOR.items()} if floor else {}
+        self._gpu = adapter.request_device_sync(required_features=features, required_limits=lowered)
+        granted = self._gpu.limits
+        self._largest_buffer = granted["max-buffer-size"]
+        self.limits = Limits(
+            "wgpu",
+            multiprocessors=_MULTIPROCESSORS[_kind(adapter)],
+            shared_bytes=granted["max-compute-workgroup-storage-size"],
+            threads=granted["max-compute-invocations-per-workgroup"],
+            f16="shader-f16" in features,
+            subgroups="subgroup" in features,
+            software=_kind(adapter) == "CPU",
+            bindings=granted["max-storage-buffers-per-shader-stage"],
+            # Kernels index elements with a u32, and the smallest element is a byte.
+            binding_bytes=min(granted["max-storage-buffer-binding-size"], self._largest_buffer, 2**32 - 1) // 16 * 16,
+        )
+        self._lock = threading.RLock()
+        self._queue = Queue(self._gpu)
+        self._blocks: dict[int, Block] = {}
+        self._pool = Pool(self._gpu, self._queue.is_pending, self._forget)
+        self._recording: tuple[list[Dispatch], list[object]] | None = None
+        self._marker = Block(self._gpu, 4)
+
+    @property
+    def submits(self) -> int:
+        """How many command buffers of dispatches have been submitted."""
+        return self._queue.submits
+
+    def submit(self, launches: Sequence[Any], stream: int | None, keep: object) -> None:
+        with self._lock:
+            if self._recording is None:
+                self._queue.add(launches)
+            else:
+                self._recording[0].extend(launches)
+                self._recording[1].append(keep)
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        with self._lock:
+            self._queue.open_batches += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._queue.open_batches -= 1
+                self._queue.add(())
+
+    def synchronize(self) -> None:
+        with self._lock:
+            self._queue.flush()
+            self._gpu.queue.read_buffer(self._marker.buffer)
+            self._pool.collect()
+
+    def capture(self, record: Callable[[], Any]) -> Graph:
+        with self._lock:
+            self._refuse_while_recording("another graph cannot be captured")
+            dispatches, keep = self._recording = ([], [])
+            try:
+                result = record()
+            finally:
+                self._recording = None
+        return Graph(lambda: self.submit(dispatches, None, keep), result)
+
+    def _refuse_while_recording(self, what: str) -> None:
+        if self._recording is not None:
+            raise Unsupported(f"{what} while a graph is being captured")
+
+    def _forget(self, block: Block) -> None:
+        # Dropped rather than destroyed: wgpu frees a buffer once the work that uses it has ended.
+        if self._queue.is_pending(block):
+            self._queue.flush()
+        for program, ranges in list(block.bound_in):
+            program.drop_bind_group(ranges)
+        del self._blocks[block.serial]
+
+    def _allocate(self, nbytes: int, stream: int | None) -> tuple[Any, int]:
+        if nbytes > self._largest_buffer:
+            raise Unsupported(f"{self.name} holds at most {self._largest_buffer} bytes in an array, got {nbytes}")
+        with self._lock:
+            try:
+                lease = self._pool.lease(nbytes)
+            except wgpu.GPUError as error:
+                raise Unsupported(f"{self.name} has no room for an array of {nbytes} bytes: {error}") from error
+            self._blocks[lease.block.serial] = lease.block
+            if self._recording is not None:
+                self._recording[1].append(lease)
+        return lease, lease.block.serial << OFFSET_BITS
+
+    def _clear(self, array: Array, stream: int | None) -> None:
+        with self._lock:
+            self._refuse_while_recording("zeros cannot be made")
+            encoder = self._gpu.create_command_encoder()
+            encoder.clear_buffer(self._settled(array.owner))
+            self._gpu.queue.submit([encoder.finish()])
+
+    def _settled(self, owner: Any) -> Any:
+        """The owner's buffer, once every dispatch that names it is in the queue."""
+        if self._queue.is_pending(owner.block):
+            self._queue.flush()
+        return owner.block.buffer
+
+    def _read_bytes(self, owner: Any, address: int, size: int, stream: int | None) -> HostArray:
+        raw = np.empty(size, np.uint8)
+        with self._lock:
+            self._refuse_while_recording("results cannot come back to the host")
+            buffer = self._settled(owner)
+            for at in range(0, size, _COPY_BYTES):
+                piece = raw[at : at + _COPY_BYTES]
+                piece[:] = self._gpu.queue.read_buffer(buffer, (address & OFFSET_MASK) + at, piece.size)
+        return raw
+
+    def _write_bytes(self, owner: Any, address: int, raw: HostArray, stream: int | None) -> None:
+        with self._lock:
+            self._refuse_while_recording("an array cannot be set, nor a plan updated,")
+            self._copy_in(owner, address, raw)
+
+    def _fill_new(self, array: Array, raw: HostArray, stream: int | None) -> None:
+        with self._lock:
+            self._copy_in(array.owner, array.address, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw)
+
+    def _copy_in(self, owner: Any, address: int, raw: HostArray) -> None:
+        buffer = self._settled(owner)
+        for at in range(0, raw.size, _COPY_BYTES):
+            self._gpu.queue.write_buffer(buffer, (address & OFFSET_MASK) + at, raw[at : at + _COPY_BYTES])
+            if raw.size > _COPY_BYTES // 8:
+                # Staging memory is only given back once a submit has ended.
+                self._gpu.queue.read_buffer(self._marker.buffer)
+
+    def _compile(self, source: KernelSource) -> Program:
+        with self._lock:
+            return WebGpuProgram(self._gpu, self.limits, source, self._queue.uniforms, self._blocks)

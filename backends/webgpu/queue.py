@@ -1,0 +1,68 @@
+"""Gathering dispatches into submits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import wgpu
+
+# wgpu-py's wrappers cost several times the three native calls of a dispatch; errors still surface in finish().
+from wgpu.backends.wgpu_native._ffi import ffi, lib
+
+from .memory import Block
+from .program import ARGUMENT_BYTES, Dispatch
+
+# In a long batch, submitting this often lets the GPU work while the host records.
+_DISPATCHES_A_SUBMIT = 256
+_ARGUMENT_SLOTS = 4096
+
+
+class Queue:
+    def __init__(self, gpu: Any) -> None:
+        self._gpu = gpu
+        usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
+        self.uniforms = gpu.create_buffer(size=_ARGUMENT_SLOTS * ARGUMENT_BYTES, usage=usage)
+        self._offset_table = ffi.new("uint32_t[]", [slot * ARGUMENT_BYTES for slot in range(_ARGUMENT_SLOTS)])
+        self._offsets = [self._offset_table + slot for slot in range(_ARGUMENT_SLOTS)]
+        self._pending: list[Dispatch] = []
+        self._pending_serials: set[int] = set()
+        self._scanned = 0
+        self.open_batches = 0
+        self.submits = 0
+
+    def add(self, dispatches: Sequence[Dispatch]) -> None:
+        self._pending += dispatches
+        if not self.open_batches or len(self._pending) >= _DISPATCHES_A_SUBMIT:
+            self.flush()
+
+    def is_pending(self, block: Block) -> bool:
+        """Whether a dispatch that is not yet submitted names this buffer."""
+        for dispatch in self._pending[self._scanned :]:
+            self._pending_serials.update(serial for serial, _, _ in dispatch.ranges)
+        self._scanned = len(self._pending)
+        return block.serial in self._pending_serials
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, []
+        self._pending_serials, self._scanned = set(), 0
+        for start in range(0, len(pending), _ARGUMENT_SLOTS):
+            self._submit(pending[start : start + _ARGUMENT_SLOTS])
+
+    def _submit(self, dispatches: list[Dispatch]) -> None:
+        encoder = self._gpu.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        native, offsets = compute._internal, self._offsets
+        slots: dict[bytes, int] = {}
+        current = None
+        for program, ranges, arguments, (x, y, z) in dispatches:
+            if program is not current:
+                lib.wgpuComputePassEncoderSetPipeline(native, program.pipeline._internal)
+                current = program
+            group = program.bind_groups.get(ranges) or program.bind_group(ranges)
+            slot = slots.setdefault(arguments, len(slots))
+            lib.wgpuComputePassEncoderSetBindGroup(native, 0, group._internal, 1, offsets[slot])
+            lib.wgpuComputePassEncoderDispatchWorkgroups(native, x, y, z)
+        compute.end()
+        commands = encoder.finish()
+        self._gpu.queue.write_buffer(self.uniforms, 0, b"".join(slots))
+        self._gpu.queue.submit([commands])
+        self.submits += 1

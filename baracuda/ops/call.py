@@ -1,0 +1,233 @@
+"""One call of an op: it brings the caller's arrays to the device, gathers launches, and hands results back.
+
+Nothing runs before `finish`, so a call that fails validation changes nothing.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from .. import backends, dtypes
+from ..backends import HOST, Array, Device, HostValue
+from ..dtypes import DType
+from ..errors import InvalidInput
+from ..kernel import PACK, Kernel
+from .copy import copy_launch
+
+Shape = tuple[int, ...]
+# What a kernel can address; an array in another form goes through a copy.
+#   packed: contiguous, starting on 16 bytes.    rows: the last axis contiguous, and every row starting on 16 bytes.
+#   any: any strides and alignment.
+Layout = Literal["packed", "rows", "any"]
+_ALIGNMENT = 16
+
+
+def find_device(op: str, device: Any, arrays: Collection[Any]) -> Device:
+    """The named device, else that of the first device array, else the default."""
+    if device is not None:
+        return backends.device(device)
+    for x in arrays:
+        if x is not None and not backends.kind_of(x).on_host:
+            return backends.view(x, op).device
+    return backends.device()
+
+
+def has_layout(array: Array, layout: Layout) -> bool:
+    if layout == "any" or not array.size:
+        return True
+    if array.address % _ALIGNMENT:
+        return False
+    if layout == "packed" or not array.shape:
+        return array.is_contiguous
+    outer = zip(array.shape[:-1], array.strides, strict=False)
+    return (array.strides[-1] == 1 or array.shape[-1] == 1) and all(
+        n == 1 or (step >= 0 and step * array.dtype.itemsize % _ALIGNMENT == 0) for n, step in outer
+    )
+
+
+class Call:
+    """`arrays` are the op's array arguments: results are of the first one's kind, and any may name the device."""
+
+    def __init__(self, op: str, device: Any, stream: Any, *arrays: Any) -> None:
+        self.op = op
+        self.device = find_device(op, device, arrays)
+        self.limits = self.device.limits
+        self.on_cpu = self.device is HOST
+        self.kind = backends.kind_of(arrays[0] if arrays else None)
+        self.stream: int | None = None
+        if arrays and not self.kind.on_host:
+            self.view("the first array", arrays[0])
+        self.stream = self.kind.stream(self.device) if stream is None else self.device.resolve_stream(stream, op)
+        self.launches: list[Any] = []
+        # False once the launches depend on host values, so that a plan may not run them again.
+        self.replayable = not self.on_cpu and not self.kind.on_host
+        # What the launches use and the caller may not hold.
+        self.keep: list[object] = []
+        # A plan replaces these two.
+        self.allocate_scratch: Callable[[int], Array] = partial(self.device.empty, dtype=dtypes.U8, stream=self.stream)
+        self.submit: Callable[[list[Any], int | None, object], None] = self.device.submit
+        self._copies_back: list[tuple[Array, Array]] = []
+        # For each result, by id: the array, the caller's object for it, and whether the caller gave it.
+        self._results: dict[int, tuple[Array, Any, bool]] = {}
+
+    def error(self, message: str) -> InvalidInput:
+        return InvalidInput(f"{self.op}: {message}")
+
+    def view(self, name: str, x: Any, allowed: Collection[DType] | None = None) -> Array:
+        """`x` where it lies, for its shape and dtype: on this call's device or, for host values, on the cpu."""
+        if x is None:
+            raise self.error(f"expected an array for {name}, got None")
+        array = backends.view(x, f"{self.op}: {name}", self.stream)
+        if array.device is not self.device and not self.is_host_value(array):
+            raise self.error(f"expected {name} on {self.device.name}, got it on {array.device.name}")
+        if allowed is not None and array.dtype not in allowed:
+            raise self.error(f"expected {name} to be {dtypes.names(allowed)}, got {array.dtype.name}")
+        return array
+
+    def input(self, name: str, x: Any, allowed: Collection[DType] | None = None, layout: Layout = "packed") -> Array:
+        """`x` on the device, in this layout. It may be the caller's object or a `view` of it."""
+        array = self.view(name, x, allowed)
+        return self._place(array, array.dtype, layout)
+
+    def values(self, name: str, x: Any, dtype: DType, shape: Shape | None = None) -> Array:
+        """A parameter or index array of any numeric type, cast, broadcast to `shape` and packed on the device."""
+        array = self.view(name, x)
+        if dtype in dtypes.INTEGERS and array.size and array.dtype not in (*dtypes.INTEGERS, dtypes.BOOL):
+            raise self.error(f"expected {name} to hold integers, got {array.dtype.name}")
+        if shape is not None and array.shape != shape:
+            extra = len(shape) - array.ndim
+            if extra < 0 or any(n not in (1, m) for n, m in zip(array.shape, shape[extra:], strict=True)):
+                raise self.error(f"expected {name} of shape {shape}, got {array.shape}")
+            steps = (0 if n == 1 else step for n, step in zip(array.shape, array.strides, strict=True))
+            array = array.strided(shape, (*[0] * extra, *steps))
+        return self._place(array, dtype, "packed")
+
+    def indices(self, name: str, x: Any, low: int, high: int, shape: Shape | None = None) -> Array:
+        """int32 `values`. Host ones must lie in [low, high); a kernel must skip device ones that do not."""
+        array = self.view(name, x)
+        if array.size and self.is_host_value(array) and array.dtype in dtypes.INTEGERS:
+            least, most = int(array.host.min()), int(array.host.max())
+            if least < low or most >= high:
+                raise self.error(f"expected {name} from {low} to {high - 1}, got {least if least < low else most}")
+        return self.values(name, array, dtypes.I32, shape)
+
+    def is_host_value(self, array: Array) -> bool:
+        """Whether a `view` is of a list, scalar or host array, whose values are to be validated."""
+        return isinstance(array, HostValue)
+
+    def inout(self, name: str, x: Any, allowed: Collection[DType] | None = None, layout: Layout = "packed") -> Array:
+        """An array that the op updates in place. As a result it is the caller's own object."""
+        return self._writable(name, x, self.view(name, x, allowed), layout, read_first=True)
+
+    def output(self, name: str, out: Any, shape: Shape, dtype: DType, layout: Layout = "packed") -> Array:
+        """The array for a result, every element of which the op writes: the caller's `out`, or a new one."""
+        if out is None:
+            made = self.kind.empty(self.device, shape, dtype, self.stream)
+            array = backends.view(made, self.op)
+            self._results[id(array)] = (array, made, False)
+            return array
+        target = self.view(name, out, (dtype,))
+        if target.shape != shape:
+            raise self.error(f"expected {name} of shape {shape}, got {target.shape}")
+        return self._writable(name, out, target, layout, read_first=False)
+
+    def outs(self, out: Any, count: int) -> tuple[Any, ...]:
+        """The `out=` of an op with several results, as one entry for each."""
+        if out is not None and not (isinstance(out, tuple | list) and len(out) == count):
+            raise self.error(f"expected out to be a tuple of {count} arrays, got {type(out).__name__}")
+        return (None,) * count if out is None else tuple(out)
+
+    def scratch(self, shape: int | Shape, dtype: DType) -> Array:
+        """Memory for this call alone, not cleared."""
+        shape = (int(shape),) if isinstance(shape, int | np.integer) else shape
+        memory = self.allocate_scratch(math.prod(shape) * dtype.itemsize)
+        self.keep.append(memory)
+        return Array(self.device, memory.owner, memory.address, shape, dtype)
+
+    def launch(self, kernel: Kernel, grid: int | Shape, /, **values: Any) -> None:
+        """Add a launch; an empty grid adds none. `values` has an entry for each of the kernel's arguments."""
+        if 0 in (grid if isinstance(grid, tuple) else (grid,)):
+            return
+        aliased: frozenset[str] = frozenset()
+        if self.limits.backend == "wgpu":
+            self._pack(kernel, values)
+            owners = {b.name: values[b.name].owner for b in kernel.buffers if values[b.name] is not None}
+            written = [owners[b.name] for b in kernel.buffers if b.write and b.name in owners]
+            aliased = frozenset(b.name for b in kernel.buffers if not b.write and owners.get(b.name) in written)
+        self.launches.append(kernel.program(self.device, aliased).prepare(grid, values))
+        # torch's allocator looks after its own tensors in a graph, and holding them would stop their reuse.
+        self.keep += [v for v in values.values() if isinstance(v, Array) and not hasattr(v.owner, "data_ptr")]
+
+    def copy(self, source: Array, dest: Array) -> None:
+        """Add a copy between two device arrays of one shape, with any strides and types."""
+        if self.on_cpu:
+            self.launches.append(lambda: np.copyto(dest.host, source.host, casting="unsafe"))
+        else:
+            kernel, grid, values = copy_launch(source, dest)
+            self.launch(kernel, grid, **values)
+
+    def finish(self, *results: Array) -> Any:
+        """Run the launches, and return the results as the caller's kind: one, a tuple, or None."""
+        for source, dest in self._copies_back:
+            if dest.device is self.device:
+                self.copy(source, dest)
+        self.submit(self.launches, self.stream, self.keep)
+        for source, dest in self._copies_back:
+            if dest.device is not self.device:
+                dest.host[...] = self.device.read(source, self.stream)
+        entries = [self._results[id(result)] for result in results]
+        handed = tuple(made if given else self.kind.deliver(made, self.stream) for _, made, given in entries)
+        return handed if len(handed) > 1 else handed[0] if handed else None
+
+    def _place(self, array: Array, dtype: DType, layout: Layout) -> Array:
+        if array.device is HOST:
+            self.replayable = False
+            host = array.host
+            if dtype == dtypes.I32 and array.dtype in (dtypes.I64, dtypes.U64, dtypes.U32):
+                host = host.clip(-(2**31) + 1 if array.dtype == dtypes.I64 else 0, 2**31 - 1)
+            host = host.astype(dtype, copy=False)
+            if self.on_cpu:
+                return HOST.wrap(host if layout != "packed" else np.asarray(host, order="C"))
+            return self.device.upload(host, self.stream)
+        if array.dtype == dtype and has_layout(array, layout):
+            return array
+        staged = self.scratch(array.shape, dtype)
+        self.copy(array, staged)
+        return staged
+
+    def _writable(self, name: str, given: Any, target: Array, layout: Layout, read_first: bool) -> Array:
+        if isinstance(given, list | tuple | int | float) or (target.device is HOST and not target.host.flags.writeable):
+            raise self.error(f"expected {name} to be an array that can be written, got a read-only one or a list")
+        if target.size and any(n > 1 and step == 0 for n, step in zip(target.shape, target.strides, strict=True)):
+            raise self.error(f"expected {name} to have an element of its own for each index, got a broadcast view")
+        # WGSL writes whole words, so the last word of a row must not be shared with other data.
+        written = target.nbytes if layout == "packed" or not target.shape else target.shape[-1] * target.dtype.itemsize
+        splits_word = self.limits.backend == "wgpu" and layout != "any" and written % 4
+        fits = (layout != "packed" or target.is_contiguous) if self.on_cpu else has_layout(target, layout)
+        if target.device is self.device and fits and not splits_word:
+            array = target.strided(target.shape, target.strides)
+        else:
+            self.replayable &= target.device is self.device
+            if read_first and target.device is HOST:
+                array = self.device.upload(target.host, self.stream)
+            else:
+                array = self.scratch(target.shape, target.dtype)
+                if read_first:
+                    self.copy(target, array)
+            self._copies_back.append((array, target))
+        self._results[id(array)] = (array, given, True)
+        return array
+
+    def _pack(self, kernel: Kernel, values: dict[str, Any]) -> None:
+        packed = kernel.packed(self.limits)
+        sizes = [0 if values[b.name] is None else -(-values[b.name].nbytes // 16) * 16 for b in packed]
+        if packed:
+            pack = values[PACK.name] = self.scratch(sum(sizes) // 4, PACK.dtype)
+            for i, buffer in enumerate(packed):
+                first = values[f"{buffer.name}_at"] = sum(sizes[:i]) // buffer.dtype.itemsize
+                if sizes[i]:
+                    array = values[buffer.name]
+                    self.copy(array, pack.view(array.dtype).strided(array.shape, offset=first))

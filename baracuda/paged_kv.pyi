@@ -1,0 +1,1 @@
+from paged_kv import *  # noqa: F403

@@ -1,0 +1,1 @@
+from shaders import *  # noqa: F403

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import baracuda as bc
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+DEVICES = os.environ.get("BARACUDA_TEST_DEVICES", "cpu,wgpu,cuda").split(",")
+
+
+def open_or_skip(name):
+    if name not in DEVICES:
+        pytest.skip(f"{name} is not in BARACUDA_TEST_DEVICES")
+    try:
+        return bc.device(name)
+    except bc.Unsupported as error:
+        # CI has no GPU, but must have a software adapter.
+        if os.environ.get("CI") and name.startswith("wgpu"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return open_or_skip(request.param)
+
+
+@pytest.fixture(params=[name for name in DEVICES if name != "cpu"])
+def gpu(request):
+    return open_or_skip(request.param)
+
+
+@pytest.fixture
+def cuda():
+    return open_or_skip("cuda")
+
+
+@pytest.fixture
+def wgpu():
+    return open_or_skip("wgpu")
+
+
+@pytest.fixture
+def floor(wgpu):
+    return bc.device("wgpu-floor")
