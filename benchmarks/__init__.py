@@ -1,0 +1,1 @@
+"""Times baracuda beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,185 @@
+"""An attention problem, random inputs for it, and the float64 check that every implementation must pass."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import baracuda as bc
+
+from .data import Random, default_dtype, input_sets, to_numpy
+from .timing import Run, device_us
+from .workload import expect_close, spread
+
+MASK_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Shapes and options. With no `page_size`, the sequences' keys are packed one after another."""
+
+    q_lens: tuple[int, ...]
+    kv_lens: tuple[int, ...]
+    device: str = "cuda"
+    heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    page_size: int | None = 16
+    kv_dtype: str | None = None
+    causal: bool = True
+    window: int | None = None
+    block_density: float | None = None  # Of one sequence's mask, besides its diagonal blocks.
+    shared_prefix: int = 0  # Tokens, in whole pages, that all sequences start with; served by cascade.
+    kernel: str | None = None
+
+    @cached_property
+    def pages(self) -> list[NDArray[np.int32]]:
+        """Each sequence's page ids, shuffled over the pool."""
+        assert self.page_size
+        shared = self.shared_prefix // self.page_size
+        own = -(-np.array(self.kv_lens) // self.page_size) - shared
+        ids = np.random.default_rng(0).permutation(shared + own.sum()).astype(np.int32)
+        return [np.concatenate([ids[:shared], part]) for part in np.split(ids[shared:], np.cumsum(own)[:-1])]
+
+    @cached_property
+    def csr(self) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
+        """The pages as (indptr, indices, last_page_len)."""
+        assert self.page_size
+        last = (np.array(self.kv_lens, np.int32) - 1) % self.page_size + 1
+        return offsets([len(pages) for pages in self.pages]), np.concatenate(self.pages), last
+
+    @cached_property
+    def kept_blocks(self) -> NDArray[np.bool_]:
+        assert self.block_density is not None
+        side = self.kv_lens[0] // MASK_BLOCK
+        return (np.random.default_rng(0).random((side, side)) < self.block_density) | np.eye(side, dtype=bool)
+
+    @property
+    def kv_shape(self) -> tuple[int, ...]:
+        tokens = (int(self.csr[1].max()) + 1, self.page_size) if self.page_size else (sum(self.kv_lens),)
+        return (*tokens, self.kv_heads, self.head_dim)
+
+    @property
+    def kv_bytes(self) -> int:
+        """What a run must read of K and V."""
+        tokens = sum(self.kv_lens) - self.shared_prefix * (len(self.kv_lens) - 1)
+        return 2 * tokens * self.kv_heads * self.head_dim * (1 if self.kv_dtype else 2)
+
+    @property
+    def flops(self) -> int:
+        """Of the two products, over visible pairs only."""
+        if self.block_density is not None:
+            pairs = int(self.kept_blocks.sum()) * MASK_BLOCK**2
+        else:
+            ranges = [self._key_range(seq, np.arange(count)) for seq, count in enumerate(self.q_lens)]
+            pairs = sum(int((stop - start).sum()) for start, stop in ranges)
+        return 4 * self.heads * self.head_dim * pairs
+
+    def visible_keys(self, seq: int, query: int) -> NDArray[Any]:
+        keys = np.arange(*self._key_range(seq, np.array(query)))
+        return keys if self.block_density is None else keys[self.kept_blocks[query // MASK_BLOCK, keys // MASK_BLOCK]]
+
+    def locate(self, seq: int, keys: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+        """Indices of a sequence's keys on the leading axes of K and V."""
+        if self.page_size:
+            return self.pages[seq][keys // self.page_size], keys % self.page_size
+        return (sum(self.kv_lens[:seq]) + keys,)
+
+    def _key_range(self, seq: int, queries: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        position = queries + self.kv_lens[seq] - self.q_lens[seq]
+        start = np.zeros_like(position) if self.window is None else np.maximum(position - self.window, 0)
+        return start, position + 1 if self.causal else np.full_like(position, self.kv_lens[seq])
+
+
+def batch(seqs: int, q_len: int, kv_len: int, **options: Any) -> Problem:
+    return Problem((q_len,) * seqs, (kv_len,) * seqs, **options)
+
+
+def offsets(counts: Any) -> NDArray[np.int32]:
+    return np.cumsum([0, *counts]).astype(np.int32)
+
+
+class Inputs:
+    """q, k and v of a problem on its device."""
+
+    def __init__(self, problem: Problem, seed: int = 0) -> None:
+        self.problem, self.device = problem, bc.device(problem.device)
+        device, dtype, shape = self.device, default_dtype(self.device), problem.kv_shape
+        self.q = Random(device, (sum(problem.q_lens), problem.heads, problem.head_dim), dtype, 5 * seed)
+        self.scales: dict[str, Random] = {}
+        if problem.kv_dtype == "int8":
+            self.k, self.v = (Random(device, shape, "int8", 5 * seed + n, _int8_codes) for n in (1, 2))
+            for n, name in ((3, "k_scale"), (4, "v_scale")):
+                self.scales[name] = Random(device, shape[:-1], "bfloat16", 5 * seed + n, _int8_scales)
+        else:
+            self.k, self.v = (Random(device, shape, problem.kv_dtype or dtype, 5 * seed + n) for n in (1, 2))
+
+    def plan(self) -> Any:
+        problem, options = self.problem, dict[str, Any]()
+        if problem.block_density is not None:
+            kept, shape = problem.kept_blocks, (problem.q_lens[0], problem.kv_lens[0])
+            options["mask"] = bc.BlockMask.from_csr(offsets(kept.sum(1)), kept.nonzero()[1], shape, MASK_BLOCK)
+        if problem.shared_prefix:
+            options["cascade"] = True
+        return bc.AttentionPlan(
+            bc.PageTable.from_csr(*problem.csr, problem.page_size) if problem.page_size else problem.kv_lens,
+            problem.q_lens,
+            num_heads=problem.heads,
+            num_kv_heads=problem.kv_heads,
+            head_dim=problem.head_dim,
+            dtype=self.q.dtype,
+            kv_dtype=problem.kv_dtype,
+            kernel=problem.kernel,
+            device=self.device,
+            causal=problem.causal,
+            window_left=problem.window,
+            **options,
+        )
+
+    def bind(self, plan: Any) -> Run:
+        """`plan.run` on these inputs, into an output that starts as NaN."""
+        q, k, v = self.q.array, self.k.array, self.v.array
+        out = Random(self.device, self.q.shape, self.q.dtype, transform=lambda x: np.full_like(x, np.nan)).array
+        scales = {name: scale.array for name, scale in self.scales.items()}
+        return lambda: plan.run(q, k, v, out=out, **scales)
+
+    def check(self, out: NDArray[Any], tolerance: float = 0.01) -> None:
+        """Compare some rows of `out`, `[tokens, heads, head_dim]`, with float64."""
+        for token, head, want in self._samples:
+            expect_close(out[token, head], want, tolerance)
+
+    def time(self) -> float:
+        """Check and time baracuda."""
+        plan = self.plan()
+        run = self.bind(plan)
+        self.check(to_numpy(run()))
+        others = [Inputs(self.problem, seed) for seed in range(1, input_sets(self.device, self.problem.kv_bytes))]
+        return device_us(self.device, run, *(inputs.bind(plan) for inputs in others))
+
+    @cached_property
+    def _samples(self) -> list[tuple[int, int, NDArray[np.float64]]]:
+        problem, samples = self.problem, []
+        starts = offsets(problem.q_lens)
+        tokens = sorted({*spread(int(starts[-1]), 4), problem.q_lens[0] - 1})
+        for n, token in enumerate(tokens * (4 if len(tokens) == 1 else 1)):
+            seq, head = int(np.searchsorted(starts, token, "right")) - 1, (problem.heads - 1 - 11 * n) % problem.heads
+            keys = problem.visible_keys(seq, token - starts[seq])
+            where = (*problem.locate(seq, keys), head // (problem.heads // problem.kv_heads))
+            k, v = self.k.rows(*where), self.v.rows(*where)
+            if self.scales:
+                k *= self.scales["k_scale"].rows(*where)[:, None]
+                v *= self.scales["v_scale"].rows(*where)[:, None]
+            scores = k @ self.q.rows(token, head) / np.sqrt(problem.head_dim)
+            weights = np.exp(scores - scores.max())
+            samples.append((token, head, weights @ v / weights.sum()))
+        return samples
+
+
+def _int8_codes(normal: NDArray[np.float32]) -> NDArray[Any]:
+    return np.asarray(np.clip(np.rint(40 * normal), -127, 127))
+
+
+def _int8_scales(normal: NDArray[np.float32]) -> NDArray[Any]:
+    return np.asarray(np.exp(0.2 * normal) / 40)

@@ -1,0 +1,1 @@
+"""Other libraries on the standard problems. Each is imported only when it is timed."""

@@ -1,0 +1,150 @@
+"""The benchmark harness, and small versions of its workloads. Nothing here asserts a speed."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import baracuda as bc
+from benchmarks import __main__ as cli
+from benchmarks import report, runner
+from benchmarks.attention_problem import Inputs, Problem, batch
+from benchmarks.data import Random
+from benchmarks.runner import Result
+from benchmarks.workload import Case, Limit, Ratio, Workload, WrongResult, expect_close
+from benchmarks.workloads import WORKLOADS, attention, cache, chunked, experts, host, recurrent, sampling
+
+SMALL = {"device": "cpu", "heads": 4, "kv_heads": 2, "head_dim": 16}
+
+
+def fixed_case(us):
+    return Case(lambda: us, {"peer slow": lambda: 40.0, "peer missing": lambda: __import__("no_such_peer")})
+
+
+def wrong_case():
+    return Case(lambda: expect_close([1.0], [2.0], 0.01))
+
+
+def test_failing_and_crashing_rows_cost_only_themselves(monkeypatch, tmp_path, capsys):
+    builds = {"a": partial(fixed_case, 10.0), "wrong": wrong_case, "crash": partial(os._exit, 7)}
+    builds["b"] = partial(fixed_case, 30.0)
+    monkeypatch.setattr(
+        cli, "WORKLOADS", [Workload(name, build, Ratio("peer", 5, 2)) for name, build in builds.items()]
+    )
+    assert cli.main(["--json", str(tmp_path / "times.json")]) == 1
+    assert json.loads((tmp_path / "times.json").read_text()) == [
+        {"workload": "a", "impl": "baracuda", "us": 10.0},
+        {"workload": "a", "impl": "peer slow", "us": 40.0},
+        {"workload": "b", "impl": "baracuda", "us": 30.0},
+        {"workload": "b", "impl": "peer slow", "us": 40.0},
+    ]
+    printed = capsys.readouterr().out
+    for text in ("unavailable: ModuleNotFoundError", "FAILED: WrongResult", "ended with code 7", "MISSED"):
+        assert text in printed
+
+
+@pytest.mark.parametrize(
+    ("bar", "others", "baseline", "status"),
+    [
+        (Ratio("peer", 50, 1.5, 3), {"peer a": 40, "peer b": 20, "other": 1}, "peer b", "met"),
+        (Ratio("peer", 50, 1.5, 3), {"peer a": 14}, "peer a", "MISSED"),
+        (Ratio("peer", 50, 1.5, 3), {"peer a": None}, "peer (recorded)", "goal met"),
+        (Ratio("copy", None, 0.7), {}, "copy", "no baseline"),
+        (Limit(10), {}, "", "met"),
+        (Limit(9), {}, "", "MISSED"),
+    ],
+)
+def test_bars_use_the_fastest_variant_or_else_the_record(bar, others, baseline, status):
+    results = [Result("baracuda", 10.0), *(Result(impl, us) for impl, us in others.items())]
+    verdict = report.judge(Workload("row", wrong_case, bar), results)
+    assert (verdict.baseline, verdict.status) == (baseline, status)
+
+
+def test_selection_by_name_glob_and_group():
+    def names(*patterns):
+        return [workload.name for workload in cli.select(patterns)]
+
+    assert names("cascade-128x(16k+256)", "moe-*", "moe-1tok") == ["cascade-128x(16k+256)", "moe-1tok", "moe-4096tok"]
+    assert len(names("sample-*")) == 6
+    assert names("sweep") == names("sweep-*")
+    assert len(names("all")) == len(WORKLOADS)
+    with pytest.raises(ValueError, match="no workload or group matches 'decode'"):
+        names("decode")
+
+
+def test_listing_imports_no_peer_and_no_gpu_library():
+    code = "import sys, benchmarks.__main__ as cli; cli.main(['--list']); print(*sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True).split()
+    assert "decode-64x4k" in printed
+    assert not {"torch", "flashinfer", "onnxruntime", "transformers", "cupy", "wgpu"} & set(printed)
+
+
+def test_rows_of_repeating_data_equal_the_array():
+    data = Random(bc.device("cpu"), (700, 30, 64), "bfloat16", seed=3)
+    whole = data.array.numpy().astype(np.float64)
+    np.testing.assert_array_equal(data.rows([0, 546, 699], [3, 3, 29]), whole[[0, 546, 699], [3, 3, 29]])
+    np.testing.assert_array_equal(data.rows(546), whole[546])
+    assert abs(whole.std() - 1) < 0.01
+
+
+def test_work_counts():
+    assert batch(64, 1, 4096).kv_bytes == 1 << 30
+    assert batch(2, 4, 10, heads=1, head_dim=8).flops == 4 * 8 * 2 * (7 + 8 + 9 + 10)
+    assert batch(1, 5, 5, heads=1, head_dim=8, window=2).flops == 4 * 8 * (1 + 2 + 3 + 3 + 3)
+
+
+def test_checks_catch_wrong_results():
+    inputs = Inputs(Problem((5, 1), (40, 70), **SMALL))
+    table = bc.PageTable(inputs.problem.pages, (40, 70), 16)
+    attend = partial(bc.reference.paged_attention, inputs.q.numpy(), inputs.k.numpy(), inputs.v.numpy(), table, (5, 1))
+    inputs.check(attend(causal=True))
+    for wrong in (attend(causal=False), attend(causal=True) * np.nan):
+        with pytest.raises(WrongResult):
+            inputs.check(wrong)
+
+    problem = sampling.Problem(8, 50, deviation=1.0, vocabulary=1000, device="cpu")
+    logits = problem.logits()
+    ranked = np.argsort(-logits.numpy())
+    problem.check(logits, ranked[:, 3])
+    for wrong in (ranked[:, 0], ranked[:, 49], ranked[:, 50], np.full(8, -1)):
+        with pytest.raises(WrongResult):
+            problem.check(logits, wrong)
+
+
+SMALL_CASES = {
+    "mixed": partial(attention.case, Problem((20, 1, 1), (40, 70, 3), **SMALL), peers=False),
+    "window": partial(attention.case, batch(1, 64, 64, page_size=None, window=9, **SMALL), peers=False),
+    "blocks": partial(
+        attention.case, batch(1, 384, 384, page_size=None, causal=False, block_density=0.3, **SMALL), peers=False
+    ),
+    "cascade": partial(attention.case, batch(3, 1, 84, shared_prefix=64, **SMALL), peers=False),
+    "fp8": partial(attention.case, batch(2, 1, 40, kv_dtype="float8_e4m3fn", **SMALL), peers=False),
+    "int8": partial(attention.case, batch(2, 1, 40, kv_dtype="int8", **SMALL), peers=False),
+    "chunked": partial(chunked.total_case, batch(1, 200, 200, page_size=None, **SMALL), 100),
+    "submit": partial(chunked.longest_submit_case, batch(1, 200, 200, page_size=None, **SMALL), 100),
+    "host-run": partial(host.run_case, batch(2, 1, 40, **SMALL)),
+    "host-plan": partial(host.plan_case, batch(2, 1, 40, **SMALL)),
+    "first-call": partial(host.first_call_case, "cpu", 1),
+    "sample": partial(sampling.case, sampling.Problem(8, 50, vocabulary=1000, device="cpu")),
+    "defragment": partial(cache.defragment_case, "cpu", 3, layers=2, kv_heads=2, head_dim=8),
+    "schedule": partial(cache.schedule_case, 10, seqs=4, prompt=32),
+    "moe": partial(experts.moe_case, "cpu", 5, experts=4, top=2, k=32, n=24),
+    "route": partial(experts.route_case, "cpu", 9, 16, 4),
+    "argsort": partial(experts.argsort_case, "cpu", 3, 100),
+    "gdn": partial(recurrent.gdn_case, "cpu", 1, 200, heads=2, dim=32),
+    "scan": partial(recurrent.scan_case, "cpu", 2, 3, heads=2, dim=8, width=16),
+    "conv": partial(recurrent.conv_case, "cpu", 2, 3, channels=32),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_CASES)
+def test_small_workloads_pass_their_checks(name):
+    results = list(runner.measure(Workload(name, SMALL_CASES[name]), peers=False))
+    assert [result.error for result in results if result.error] == []
+    assert results[0].impl == "baracuda"
+    assert results[0].us > 0
