@@ -78,7 +78,8 @@ class Problem:
         return 4 * self.heads * self.head_dim * pairs
 
     def visible_keys(self, seq: int, query: int) -> NDArray[Any]:
-        keys = np.arange(*self._key_range(seq, np.array(query)))
+        start, stop = self._key_range(seq, np.array(query))
+        keys = np.arange(int(start), int(stop))
         return keys if self.block_density is None else keys[self.kept_blocks[query // MASK_BLOCK, keys // MASK_BLOCK]]
 
     def locate(self, seq: int, keys: NDArray[Any]) -> tuple[NDArray[Any], ...]:
@@ -166,7 +167,7 @@ class Inputs:
         for n, token in enumerate(tokens * (4 if len(tokens) == 1 else 1)):
             seq, head = int(np.searchsorted(starts, token, "right")) - 1, (problem.heads - 1 - 11 * n) % problem.heads
             keys = problem.visible_keys(seq, token - starts[seq])
-            where = (*problem.locate(seq, keys), head // (problem.heads // problem.kv_heads))
+            where: tuple[Any, ...] = (*problem.locate(seq, keys), head // (problem.heads // problem.kv_heads))
             k, v = self.k.rows(*where), self.v.rows(*where)
             if self.scales:
                 k *= self.scales["k_scale"].rows(*where)[:, None]

@@ -9,7 +9,7 @@ import numpy as np
 import baracuda as bc
 
 from ..data import Random, default_dtype
-from ..timing import copy_us, wall_us
+from ..timing import copy_us
 from ..workload import Case, Limit, Ratio, Workload, WrongResult
 
 _PAGE_SIZE = 16
@@ -33,10 +33,12 @@ def defragment_case(device_name: str, pages: int, layers: int = 32, kv_heads: in
             cache.write(layer, slots, values[turn : turn + tokens], values[turn + 1 : turn + 1 + tokens])
         cache.free(filler)
         before = cache.attention(q, [seq], layer=layers - 1).numpy()
-        moves = []
-        us = wall_us(lambda: (moves.append(cache.defragment().pages_moved), device.synchronize()))
-        if moves != [pages] or before.tobytes() != cache.attention(q, [seq], layer=layers - 1).numpy().tobytes():
-            raise WrongResult(f"expected {pages} pages to move and attention to keep its bits; {moves[0]} moved")
+        start = time.perf_counter()
+        moved = cache.defragment().pages_moved
+        device.synchronize()
+        us = (time.perf_counter() - start) * 1e6
+        if moved != pages or before.tobytes() != cache.attention(q, [seq], layer=layers - 1).numpy().tobytes():
+            raise WrongResult(f"expected {pages} pages to move and attention to keep its bits; {moved} moved")
         cache.free(seq)
         return us
 
