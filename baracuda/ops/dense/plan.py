@@ -1,0 +1,95 @@
+"""The dense kernels and their grids. A thread moves runs of `lanes` neighbouring elements."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ...backends import Array
+from ...dtypes import F32, I32, DType
+from ...kernel import Buffer, Kernel, Scalar
+
+THREADS = 256
+# CUDA's RMSNorm holds a row in one block's registers.
+MAX_NORM_WIDTH = 32768
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of `width` elements, as a backend's kernels cut them up."""
+
+    backend: str
+    dtype: DType
+    width: int
+
+    @property
+    def lanes(self) -> int:
+        """16 bytes on CUDA; in WGSL a pair, so that a word of 16-bit values has one writer."""
+        return math.gcd(self.width, 16 // self.dtype.itemsize if self.backend == "cuda" else 2)
+
+    @property
+    def runs(self) -> int:
+        return self.width // self.lanes
+
+    def grid(self, rows: int) -> int:
+        """The blocks that give each run of each row a thread."""
+        return -(-rows * self.runs // THREADS)
+
+
+def addressing(**arrays: Array) -> dict[str, Any]:
+    """The arguments by which a kernel finds row r of each array: `r / inner * outer_step + r % inner * inner_step`.
+
+    The arrays have one shape, and are packed if it has over three axes.
+    """
+    values: dict[str, Any] = {}
+    for name, array in arrays.items():
+        if array.ndim == 3:
+            inner, steps = array.shape[1], array.strides[:2]
+        else:
+            inner, steps = 1, (array.strides[0] if array.ndim == 2 else array.shape[-1], 0)
+        values |= {name: array, f"{name}_outer_step": steps[0], f"{name}_inner_step": steps[1]}
+        values |= {"rows": math.prod(array.shape[:-1]), "inner": inner}
+    return values
+
+
+def _kernel(
+    name: str, rows: Rows, reads: list[str], writes: list[str], *others: Buffer | Scalar, **constants: Any
+) -> Kernel:
+    # A 16-bit element on its own shares its word with another thread's.
+    word = "atomic<u32>" if rows.dtype.itemsize * rows.lanes < 4 else None
+    arguments = [
+        *(Buffer(array, rows.dtype) for array in reads),
+        *(Buffer(array, rows.dtype, write=True, word=word) for array in writes),
+        *others,
+        *(Scalar(f"{array}_{step}", "index") for array in reads + writes for step in ("outer_step", "inner_step")),
+        Scalar("rows", "u32"),
+        Scalar("inner", "u32"),
+    ]
+    constants = {"threads": THREADS, "dtype": rows.dtype, "lanes": rows.lanes, "runs": rows.runs, **constants}
+    return Kernel(f"dense/{name}", arguments, overlaps_previous=True, **constants)
+
+
+@functools.cache
+def embedding(rows: Rows) -> Kernel:
+    buffers = Buffer("ids", I32), Buffer("table", rows.dtype)
+    scalars = Scalar("table_step", "index"), Scalar("first"), Scalar("end"), Scalar("vocabulary")
+    return _kernel("embedding", rows, [], ["out"], *buffers, *scalars)
+
+
+@functools.cache
+def rms_norm(rows: Rows, weight_type: DType, adds: bool) -> Kernel:
+    threads = min(max(32, 1 << (rows.runs - 1).bit_length()), 1024 if rows.backend == "cuda" else THREADS)
+    others = Buffer("weight", weight_type), Scalar("eps", "f32")
+    writes = ["residual", "out"] if adds else ["out"]
+    return _kernel("rms_norm", rows, ["x"], writes, *others, threads=threads, weight_type=weight_type, adds=adds)
+
+
+@functools.cache
+def rope(half: Rows) -> Kernel:
+    """`half` describes half of a head."""
+    return _kernel("rope", half, ["x"], ["out"], Buffer("positions", I32), Buffer("table", F32), Scalar("length"))
+
+
+@functools.cache
+def silu_gate(rows: Rows) -> Kernel:
+    return _kernel("silu_gate", rows, ["gate", "up"], ["out"])

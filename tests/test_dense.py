@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import baracuda as bc
+
+
+def test_known_values(device):
+    f32 = np.float32
+    assert bc.dense.embedding([1, 0], f32([[1, 2], [3, 4]]), device=device).tolist() == [[3, 4], [1, 2]]
+    assert bc.dense.rms_norm(f32([1, 7]), f32([5, 10]), eps=0, device=device) == pytest.approx([1, 14])
+    assert bc.dense.silu_gate(f32([0, 200]), f32([3, 2]), device=device) == pytest.approx([0, 400])
+    quarter_turns = bc.dense.rope_table([np.pi / 2], 3)
+    turned = bc.dense.rope(f32([[[1, 2]]] * 3), [0, 1, 2], quarter_turns, device=device)
+    np.testing.assert_allclose(turned[:, 0], [[1, 2], [-2, 1], [-1, -2]], atol=1e-6)
+
+
+@settings(max_examples=12)
+@given(outer=st.lists(st.integers(0, 3), max_size=3), step=st.sampled_from([1, 2]))
+def test_any_rank_stride_or_empty_axis(device, outer, step):
+    rng = np.random.default_rng(0)
+    wide = rng.standard_normal((*outer, 8 * step)).astype(np.float32)
+    x, host, weight = device.array(wide)[..., ::step], wide[..., ::step], np.arange(8, dtype=np.float32)
+    np.testing.assert_allclose(bc.dense.rms_norm(x, weight), bc.reference.rms_norm(host, weight), atol=1e-5)
+    np.testing.assert_allclose(bc.dense.silu_gate(x, x), bc.reference.silu_gate(host, host), atol=1e-5)
+    ids, table = rng.integers(0, 5, outer), rng.standard_normal((5, 8)).astype(np.float32)
+    np.testing.assert_array_equal(bc.dense.embedding(ids, table, device=device), table[ids])
+
+
+X = np.ones((2, 1, 4), np.float32)
+TABLE = np.ones((3, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "options", "message"),
+    [
+        ("embedding", ([3], TABLE), {}, "ids from 0 to 2, got 3"),
+        ("embedding", ([0.5], TABLE), {}, "integers"),
+        ("embedding", ([0], (TABLE, TABLE[:, :2])), {}, "same D"),
+        ("rms_norm", (X, TABLE[0, :3]), {}, r"weight of shape \(4,\)"),
+        ("rms_norm", (X, TABLE[0]), {"eps": -1}, "eps"),
+        ("rms_norm", (X, TABLE[0]), {"residual": TABLE}, "residual of shape"),
+        ("rms_norm", (np.ones(32769, np.float32),) * 2, {}, "at most 32768"),
+        ("rope", (X, [0, 3], TABLE), {}, "positions from 0 to 2"),
+        ("rope", (X[..., :3], [0, 1], TABLE), {}, "even D"),
+        ("silu_gate", (X, X.astype(np.float16)), {}, "shape and dtype"),
+    ],
+)
+def test_bad_input_is_refused(device, op, arguments, options, message):
+    with pytest.raises(bc.InvalidInput, match=f"{op}: .*{message}"):
+        getattr(bc.dense, op)(*arguments, **options, device=device)
