@@ -1,0 +1,103 @@
+"""The ways to solve an attention problem through the public API, with poisoned outputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..backends import Device
+from ..dtypes import F32
+from ..errors import Unsupported
+from ..layouts import PageTable
+from ..ops import attention as ops
+from .attention_problem import Data, Problem
+from .checker import Case, Comparison, poisoned
+
+FAMILIES = {"cuda": ("plain", "mma", "hopper"), "wgpu": ("decode", "prefill"), "cpu": ()}
+
+# (device, data, extra options) -> (out, lse)
+Path = Callable[..., Any]
+
+
+def _arguments(device: Device, data: Data, form: Any) -> tuple[list[Any], dict[str, Any]]:
+    """q, k and v on the device, and the options."""
+    arrays = {name: device.array(x) if np.ndim(x) else x for name, x in data.arranged(form).items()}
+    rows = (len(data.problem.lens), data.problem.q_lens[0]) if form == "dense" else data.q.shape[:1]
+    shape = (*rows, *data.out_shape[1:])
+    out = poisoned(device, shape, data.q.dtype), poisoned(device, shape[:-1], F32)
+    qkv = [device.array(data.q.reshape(*rows, *data.q.shape[1:])), arrays.pop("k"), arrays.pop("v")]
+    return qkv, {**data.options, **arrays, "layout": data.problem.layout, "return_lse": True, "out": out}
+
+
+def dense(device: Device, data: Data, **extra: Any) -> Any:
+    qkv, options = _arguments(device, data, "dense")
+    return ops.attention(*qkv, **options, **extra)
+
+
+def ragged(device: Device, data: Data, **extra: Any) -> Any:
+    (q, k, v), options = _arguments(device, data, "ragged")
+    return ops.ragged_attention(q, k, v, data.problem.q_lens, data.problem.kv_lens, **options, **extra)
+
+
+def paged(device: Device, data: Data, **extra: Any) -> Any:
+    (q, k, v), options = _arguments(device, data, "paged")
+    return ops.paged_attention(q, k, v, data.table, data.problem.q_lens, **options, **extra)
+
+
+def device_table(device: Device, data: Data, **extra: Any) -> Any:
+    (q, k, v), options = _arguments(device, data, "paged")
+    lengths = device.array(data.problem.kv_lens, "int32")
+    table = PageTable.from_block_table(device.array(data.block_table), lengths, data.problem.page_size)
+    return ops.paged_attention(q, k, v, table, data.problem.q_lens, **options, **extra)
+
+
+def cascade(device: Device, data: Data, **extra: Any) -> Any:
+    (q, k, v), options = _arguments(device, data, "paged")
+    return ops.cascade_attention(q, k, v, data.table, data.problem.q_lens, **options, **extra)
+
+
+def chunked(device: Device, data: Data, **extra: Any) -> Any:
+    """With a budget so small that any device must split the problem."""
+    (q, k, v), options = _arguments(device, data, "dense")
+    return ops.chunked_attention(q, k, v, max_ms=0.02, **options, **extra)
+
+
+def planned(device: Device, data: Data, **extra: Any) -> Any:
+    """Through a plan with spare capacity, built for another batch and then updated."""
+    problem = data.problem
+    (q, k, v), options = _arguments(device, data, "paged")
+    out, lse = options.pop("out")
+    by_layer = {name: options.pop(name) for name in ("k_scale", "v_scale", "sinks") if name in options}
+    with ops.AttentionPlan(
+        Data(replace(problem, lens=[(1, 3)], shared=())).table,
+        num_heads=problem.heads,
+        num_kv_heads=problem.kv_heads,
+        head_dim=problem.dim,
+        dtype=problem.dtype,
+        kv_dtype=problem.kv_dtype,
+        max_seqs=len(problem.lens) + 3,
+        max_q_tokens=len(data.q) + 5,
+        max_pages=len(data.table.indices) + 7,
+        device=device,
+        **options,
+        **extra,
+    ) as plan:
+        plan.update(data.table, problem.q_lens)
+        return plan.run(q, k, v, out=out, lse_out=lse, **by_layer)
+
+
+def solve(problem: Problem, path: Path, every_family: bool, device: Device) -> Iterator[Comparison]:
+    data = Data(problem)
+    yield from data.judge("default", *path(device, data))
+    for family in FAMILIES[device.backend] if every_family else ():
+        with contextlib.suppress(Unsupported):  # not every family serves every card and problem
+            yield from data.judge(family, *path(device, data, kernel=family))
+
+
+def case(name: str, problem: Problem, path: Path = paged, *, every_family: bool = False) -> Case:
+    return Case(f"attention/{name}", partial(solve, problem, path, every_family))

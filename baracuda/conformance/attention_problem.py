@@ -1,0 +1,156 @@
+"""A seeded attention problem: its hostile data, its exact answer, and a plain implementation's answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from ..dtypes import BF16, F32, I8, DType, HostArray
+from ..layouts import PageTable
+from ..ops.attention import reference
+from .checker import Comparison
+
+_SURPLUS_PAGE = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Problem:
+    lens: Sequence[tuple[int, int]]  # each sequence's queries and keys
+    dtype: DType = BF16
+    heads: int = 4
+    kv_heads: int = 1
+    dim: int = 64
+    v_dim: int | None = None
+    page_size: int = 16
+    layout: str = "NHD"
+    kv_dtype: DType | None = None
+    scales: Literal["scalar", "head", "token"] | None = None
+    options: Mapping[str, Any] = field(default_factory=lambda: {"causal": True})
+    # Options that depend on the sizes above.
+    derived: Sequence[Callable[[Problem], dict[str, Any]]] = ()
+    # Levels of shared prefix, outermost first: (pages, how many neighbouring sequences share them).
+    shared: Sequence[tuple[int, int]] = ()
+    # The size of q's elements. At 2 a few keys dominate each row, so one that is missed or misplaced shows.
+    q_size: float = 2
+    seed: int = 0
+
+    @property
+    def q_lens(self) -> list[int]:
+        return [queries for queries, _ in self.lens]
+
+    @property
+    def kv_lens(self) -> list[int]:
+        return [keys for _, keys in self.lens]
+
+
+class Data:
+    """Pages are shuffled, unused slots and pages hold NaN, and surplus table entries are huge."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self._rng = np.random.default_rng(problem.seed)
+        self.options = dict(problem.options)
+        for derive in problem.derived:
+            self.options |= derive(problem)
+        self.block_table, self._num_pages = self._assign_pages()
+        self.table = PageTable.from_block_table(self.block_table, problem.kv_lens, problem.page_size)
+        tokens = [np.divmod(np.arange(length), problem.page_size) for length in problem.kv_lens]
+        self._slots = [
+            row[page] * problem.page_size + at for row, (page, at) in zip(self.block_table, tokens, strict=True)
+        ]
+        q_shape = (sum(problem.q_lens), problem.heads, problem.dim)
+        self.q = (problem.q_size * self._rng.standard_normal(q_shape)).astype(problem.dtype)
+        self.out_shape = (*q_shape[:2], problem.v_dim or problem.dim)
+        k, k_scale = self._fill_slots(problem.dim)
+        v, v_scale = self._fill_slots(self.out_shape[-1])
+        self._by_slot = {"k": k, "v": v} | ({"k_scale": k_scale, "v_scale": v_scale} if problem.scales else {})
+
+    def arranged(self, form: Literal["paged", "ragged", "dense"]) -> dict[str, Any]:
+        """k, v and any scales, as this way of addressing keys takes them."""
+        problem, arrays = self.problem, dict(self._by_slot)
+        slots = {
+            "paged": lambda: np.arange(len(arrays["k"])).reshape(-1, problem.page_size),
+            "ragged": lambda: np.concatenate(self._slots),
+            "dense": lambda: np.stack(self._slots),
+        }[form]()
+        for name, values in arrays.items():
+            if np.ndim(values) > 1:
+                taken = values[slots]
+                arrays[name] = taken.swapaxes(slots.ndim - 1, slots.ndim).copy() if problem.layout == "HND" else taken
+        return arrays
+
+    def judge(self, label: str, out: Any, lse: Any) -> Iterator[Comparison]:
+        """Each sequence has its own tolerance: short ones have far larger outputs than long ones."""
+        if not hasattr(self, "_answers"):
+            self._answers = self._exact(), self._plain()
+        (exact_out, exact_lse), (plain_out, plain_lse) = self._answers
+        got, edges = np.asarray(out).reshape(self.out_shape), np.cumsum([0, *self.problem.q_lens])
+        yield Comparison(f"{label}: dtypes", [got.dtype == self.q.dtype, lse.dtype == F32], [True, True])
+        for i, lens in enumerate(self.problem.lens):
+            rows = slice(edges[i], edges[i + 1])
+            yield Comparison(f"{label}: out of sequence {i} {lens}", got[rows], exact_out[rows], plain_out[rows])
+        yield Comparison(f"{label}: lse", np.asarray(lse).reshape(exact_lse.shape), exact_lse, plain_lse)
+
+    def _exact(self) -> Any:
+        arrays = self.arranged("paged")
+        k, v, options = arrays.pop("k"), arrays.pop("v"), self.options | {"layout": self.problem.layout}
+        return reference.paged_attention(
+            self.q, k, v, self.table, self.problem.q_lens, return_lse=True, **arrays, **options
+        )
+
+    def _plain(self) -> tuple[HostArray, HostArray]:
+        """Textbook attention with f32 scores, whose probabilities and output are rounded to the storage type."""
+        problem = self.problem
+        k, v = (
+            self._by_slot[x].astype(F32) * np.asarray(self._by_slot.get(f"{x}_scale", 1), F32)[..., None] for x in "kv"
+        )
+        variant = reference.Variant(**{name: x for name, x in self.options.items() if name != "batch_invariant"})
+        out, lse = np.zeros(self.out_shape, problem.dtype), np.zeros(self.out_shape[:2], F32)
+        rows = slice(0, 0)
+        for own, slots, q_len in zip(
+            variant.for_each(problem.q_lens, problem.kv_lens), self._slots, problem.q_lens, strict=True
+        ):
+            rows, visible = slice(rows.stop, rows.stop + q_len), own.visible(q_len, len(slots))
+            for head in range(problem.heads):
+                kv_head, sink = head // (problem.heads // problem.kv_heads), np.float32(own.sink(head))
+                score = np.where(visible, own.scores(self.q[rows, head].astype(F32), k[slots, kv_head], head), -np.inf)
+                top = score.max(axis=1, keepdims=True, initial=max(sink, np.finfo(F32).min))
+                weights = np.exp(score - top)
+                total = weights.sum(axis=1, keepdims=True) + np.exp(sink - top)
+                out[rows, head] = (weights / np.maximum(total, 1)).astype(problem.dtype).astype(F32) @ v[slots, kv_head]
+                with np.errstate(divide="ignore"):
+                    lse[rows, head] = (top + np.log(total))[:, 0]
+        return out, lse
+
+    def _assign_pages(self) -> tuple[HostArray, int]:
+        problem = self.problem
+        sharers = [sequences for pages, sequences in problem.shared for _ in range(pages)]
+        table = np.full((len(problem.lens), max(problem.kv_lens, default=0) // problem.page_size + 2), -1)
+        numbers: dict[tuple[int, int], int] = {}
+        for seq, length in enumerate(problem.kv_lens):
+            for page in range(-(-length // problem.page_size)):
+                owner = seq // sharers[page] if page < len(sharers) else seq
+                table[seq, page] = numbers.setdefault((page, owner), len(numbers))
+        # Page 0 is never used, since a kernel that clamps or zero-fills an id lands there.
+        ids = 1 + self._rng.permutation(len(numbers) + 2)
+        return np.where(table < 0, _SURPLUS_PAGE, ids[table]).astype(np.int32), len(ids) + 1
+
+    def _fill_slots(self, dim: int) -> tuple[HostArray, Any]:
+        """Stored values [slots, kv heads, dim] whose real values are about unit normal, and their scale."""
+        problem, dtype = self.problem, self.problem.kv_dtype or self.problem.dtype
+        shape = (self._num_pages * problem.page_size, problem.kv_heads)
+        unused = np.ones(shape[0], bool)
+        for slots in self._slots:
+            unused[slots] = False
+        spread = 1 if problem.scales is None else 30 if dtype == I8 else 4
+        values = spread * self._rng.standard_normal((*shape, dim))
+        if dtype == I8:
+            values = values.round().clip(-127, 127)
+        values[unused] = 127 if dtype == I8 else np.nan
+        scale = (self._rng.uniform(0.5, 1.5, shape) / spread).astype(BF16 if dtype == I8 else F32)
+        forms = {None: None, "scalar": float(scale[0, 0]), "head": scale[0].astype(F32), "token": scale}
+        scale[unused] = np.nan
+        return values.astype(dtype), forms[problem.scales]
