@@ -1,0 +1,37 @@
+"""The cpu device's append and moves."""
+
+import ml_dtypes
+import numpy as np
+
+from ... import dtypes
+from ...dtypes import HostArray
+from ...layouts import Int32s
+
+_TILE_BYTES = 16 << 20
+
+
+def append(rows: HostArray, pages: HostArray, slots: HostArray, scale: HostArray) -> None:
+    """`pages` are NHD. `scale` receives INT8's scales, or holds FP8's divisors."""
+    valid = (slots >= 0) & (slots < pages.shape[0] * pages.shape[1])
+    at = np.divmod(slots[valid], pages.shape[1])
+    values = rows[valid].astype(np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if pages.dtype == dtypes.I8:
+            largest = np.abs(values).max(axis=-1)
+            steps = np.where(np.isfinite(largest), np.maximum(largest, 1e-8) / 127, np.nan).astype(dtypes.BF16)
+            scale[at] = steps
+            values = np.nan_to_num(np.rint(values / steps.astype(np.float32)[..., None])).clip(-127, 127)
+        elif pages.dtype in dtypes.QUANTIZED:
+            limit = float(ml_dtypes.finfo(pages.dtype).max)
+            values = (values / scale[..., None]).clip(-limit, limit)
+        pages[at] = values.astype(pages.dtype)
+
+
+def move_rows(source: HostArray, dest: HostArray, sources: Int32s, targets: Int32s, swap: bool) -> None:
+    tile = max(_TILE_BYTES // source[:, 0].nbytes, 1)
+    for first in range(0, len(sources), tile):
+        read, write = sources[first : first + tile], targets[first : first + tile]
+        moving = source[:, read]
+        if swap:
+            source[:, read] = dest[:, write]
+        dest[:, write] = moving

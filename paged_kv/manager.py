@@ -1,0 +1,105 @@
+"""Admission and eviction on top of a cache."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any
+
+from baracuda.errors import InvalidInput, OutOfPages
+from baracuda.layouts import whole_number
+
+from .allocator import checked_policy
+from .pool import PagePool
+from .slots import Slots
+
+
+def checked_priority(op: str, priority: Any) -> float:
+    if not isinstance(priority, Real) or not math.isfinite(priority):
+        raise InvalidInput(f"{op}: expected priority to be a finite number, got {priority!r}")
+    return float(priority)
+
+
+class BlockManager:
+    """Places a cache's sequences by a policy, keeps headroom for their growth, and evicts by priority.
+
+    `greedy` takes the lowest free pages. `first_fit` takes the lowest run of adjacent ones that is long enough and
+    `best_fit` the shortest; with no such run they act as `greedy`. `reserved_pages` are kept from new sequences, so
+    that those already there can grow. Only sequences that have a priority here are ever evicted.
+    """
+
+    def __init__(self, cache: PagePool, *, policy: str = "greedy", reserved_pages: int = 0) -> None:
+        op = "BlockManager"
+        if not isinstance(cache, PagePool):
+            raise InvalidInput(f"{op}: expected a PagedKVCache, got {type(cache).__name__}")
+        self.cache = cache
+        self.policy = checked_policy(op, policy)
+        self.reserved_pages = whole_number(op, "reserved_pages", reserved_pages)
+        if self.reserved_pages >= cache.num_pages:
+            raise InvalidInput(
+                f"{op}: expected reserved_pages below the pool's {cache.num_pages}, got {reserved_pages}"
+            )
+        self._priorities: dict[int, float] = {}
+
+    @property
+    def available_pages(self) -> int:
+        """The pages that a new sequence may take."""
+        return max(self.cache.free_pages - self.reserved_pages, 0)
+
+    @property
+    def utilization(self) -> float:
+        """The share of the pool's pages that sequences hold."""
+        return 1 - self.cache.free_pages / self.cache.num_pages
+
+    def can_allocate(self, num_tokens: int) -> bool:
+        return self._pages_for("can_allocate", num_tokens) <= self.available_pages
+
+    def allocate(self, num_tokens: int, *, priority: float = 0) -> tuple[int, Slots]:
+        """A new sequence of `num_tokens`, and the slots to write them to."""
+        priority = checked_priority("allocate", priority)
+        if (needed := self._pages_for("allocate", num_tokens)) > self.available_pages:
+            raise OutOfPages(
+                f"allocate: needs {needed} pages, but {self.cache.free_pages} are free "
+                f"and {self.reserved_pages} are reserved"
+            )
+        seq = self.cache.allocate()
+        self._priorities[seq] = priority
+        return seq, self.extend(seq, num_tokens)
+
+    def extend(self, seqs: Any, counts: Any) -> Slots:
+        """The cache's `reserve`, under this policy. It may use the reserved pages."""
+        return self.cache.reserve(seqs, counts, policy=self.policy)
+
+    def set_priority(self, seq: int, priority: float) -> None:
+        """Also adopts a sequence that the cache itself made, such as a fork."""
+        self.cache._holding("set_priority", seq)
+        self._priorities[seq] = checked_priority("set_priority", priority)
+
+    def free(self, seq: int) -> None:
+        self.cache.free(seq)
+        self._priorities.pop(seq, None)
+
+    def evict(self, num_tokens: int, *, below_priority: float | None = None) -> list[int]:
+        """Frees sequences until `can_allocate(num_tokens)`, and returns them; if that cannot be, frees none and raises.
+
+        The lowest priority goes first and, among equals, the newest sequence, which has had least spent on it.
+        """
+        op = "evict"
+        ceiling = math.inf if below_priority is None else checked_priority(op, below_priority)
+        needed = self._pages_for(op, num_tokens)
+        self._priorities = {seq: priority for seq, priority in self._priorities.items() if seq in self.cache}
+        candidates = [seq for seq, priority in self._priorities.items() if priority < ceiling]
+        candidates.sort(key=lambda seq: (self._priorities[seq], -seq))
+        shortfall = needed + self.reserved_pages - self.cache.free_pages if needed else 0
+        victims = self.cache._fewest_to_free(candidates, shortfall)
+        if victims is None:
+            raise OutOfPages(
+                f"{op}: needs {shortfall} more free pages, which the {len(candidates)} sequences "
+                "that may be evicted do not hold"
+            )
+        for seq in victims:
+            self.free(seq)
+        return victims
+
+    def _pages_for(self, op: str, num_tokens: int) -> int:
+        return -(-whole_number(op, "num_tokens", num_tokens) // self.cache.page_size)

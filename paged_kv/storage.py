@@ -1,0 +1,173 @@
+"""A cache's device memory. A bank is one layer's K, or its V; as many as can share an allocation, and so a launch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from baracuda import dtypes
+from baracuda.backends import Array, Device, packed_strides, view
+from baracuda.dtypes import DType, HostArray
+from baracuda.errors import InvalidInput, Unsupported
+from baracuda.kernel import compile_all
+from baracuda.layouts import Int32s
+from baracuda.ops.call import Call
+from baracuda.ops.kv.append import record_append
+from baracuda.ops.kv.move import record_moves
+from baracuda.ops.kv.plan import move_kernel, word_bytes_for
+from baracuda.ops.kv.spec import PoolSpec, check_divisors
+from baracuda.ops.plan import Plan, PlanInfo
+
+FP8 = (dtypes.E4M3, dtypes.E5M2)
+_BANK_ALIGNMENT = 256
+
+
+def page_bytes(spec: PoolSpec, num_layers: int) -> int:
+    """A page's K and V in all layers, with INT8's scales."""
+    row = spec.head_dim * spec.kv_dtype.itemsize + (dtypes.BF16.itemsize if spec.kv_dtype == dtypes.I8 else 0)
+    return 2 * num_layers * spec.page_size * spec.num_kv_heads * row
+
+
+def fixed_bytes(spec: PoolSpec, num_layers: int) -> int:
+    """FP8's scales, which belong to no page."""
+    return 2 * num_layers * spec.num_kv_heads * dtypes.F32.itemsize if spec.kv_dtype in FP8 else 0
+
+
+class Storage(Plan):
+    """It is a plan so that a write of the same arrays as before only submits its launch."""
+
+    def __init__(self, op: str, device: Any, spec: PoolSpec, num_layers: int, k_scale: Any, v_scale: Any) -> None:
+        super().__init__("write", device)
+        self.spec = spec
+        divisors = _fp8_scales(op, spec, num_layers, k_scale=k_scale, v_scale=v_scale)
+        _check_binding_limit(op, self.device, spec)
+        shape = (spec.num_pages, spec.page_size, spec.num_kv_heads, spec.head_dim)
+        self._pools = self._allocate(2 * num_layers, shape, spec.kv_dtype)
+        self.pages = _by_layer(self._pools)
+        self.scales: list[tuple[Any, Any]] = [(None, None)] * num_layers
+        if spec.kv_dtype == dtypes.I8:
+            scale_pools = self._allocate(2 * num_layers, shape[:-1], dtypes.BF16)
+            self.scales = _by_layer(scale_pools)
+            self._pools += scale_pools
+        elif divisors is not None:
+            (pool,) = self._allocate(2 * num_layers, (spec.num_kv_heads,), dtypes.F32)
+            pool.set(divisors.reshape(pool.shape))
+            self.scales = _by_layer([pool])
+        self._slots_in_use: Any = None
+        if self.device.backend != "cpu":  # so that no fork or roll-back waits for a compiler
+            widths = [
+                _rows(pool, paged).shape[2] * pool.dtype.itemsize for pool in self._pools for paged in (True, False)
+            ]
+            compile_all(self.device, {move_kernel(word_bytes_for(width), False) for width in widths})
+        self.device.synchronize()  # the first write may come on any stream
+
+    @property
+    def info(self) -> PlanInfo:
+        return PlanInfo(asdict(self.spec), self.device.backend, ("kv_append", "kv_move"))
+
+    def write(self, layer: int, slots: Any, k: Any, v: Any, stream: Any) -> None:
+        self._slots_in_use = slots
+        self._run((k, v, slots, layer), (), stream)
+
+    def record_write(self, call: Call, layer: int, slots: Any, k: Any, v: Any) -> None:
+        record_append(call, self.spec, "NHD", k, v, *self.pages[layer], slots, *self.scales[layer])
+
+    def read(self, layer: int, pages: Int32s, length: int) -> tuple[HostArray, HostArray]:
+        stored = self._gather(
+            [*self.pages[layer], *(self.scales[layer] if self.spec.kv_dtype == dtypes.I8 else ())], pages
+        )
+        k, v, *scales = (array.reshape(-1, *array.shape[2:])[:length].astype(np.float32) for array in stored)
+        if self.spec.kv_dtype in FP8:
+            scales = [scale.numpy() for scale in self.scales[layer]]
+        return (k * scales[0][..., None], v * scales[1][..., None]) if scales else (k, v)
+
+    def copy_pages(self, sources: Int32s, targets: Int32s, *, swap: bool = False) -> None:
+        self._move([_rows(pool, True) for pool in self._pools], sources, targets, swap=swap)
+
+    def move_tokens(self, sources: Int32s, targets: Int32s) -> None:
+        self._move([_rows(pool, False) for pool in self._pools], sources, targets, in_order=True)
+
+    def synchronize(self) -> None:
+        self.device.synchronize()
+
+    def close(self) -> None:
+        super().close()
+        self._pools, self.pages, self.scales, self._slots_in_use = [], [], [], None
+
+    def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:
+        k, v, slots, layer = inputs
+        self.record_write(call, layer, slots, k, v)
+        return ()
+
+    def _submit(self, launches: list[Any], stream: int | None, keep: object) -> None:
+        # A graph may outlive the slots that were uploaded for it, and the cache itself.
+        self.device.submit(launches, stream, (keep, self._slots_in_use, self.pages, self.scales))
+
+    def _move(self, pools: list[Array], sources: Int32s, targets: Int32s, **how: bool) -> None:
+        call = Call("PagedKVCache", self.device, None)
+        record_moves(call, [(pool, pool) for pool in pools], sources, targets, **how)
+        call.finish()
+
+    def _gather(self, banks: list[Array], pages: Int32s) -> list[HostArray]:
+        copies = [self.device.empty((len(pages), *bank.shape[1:]), bank.dtype) for bank in banks]
+        call = Call("read", self.device, None)
+        pairs = [(_rows(bank[None], True), _rows(copy[None], True)) for bank, copy in zip(banks, copies, strict=True)]
+        record_moves(call, pairs, pages, np.arange(len(pages), dtype=np.int32))
+        call.finish()
+        return [copy.numpy() for copy in copies]
+
+    def _allocate(self, num_banks: int, shape: tuple[int, ...], dtype: DType) -> list[Array]:
+        """Arrays of `[banks, *shape]`, each within one binding."""
+        stride = math.prod(shape) + -math.prod(shape) % (_BANK_ALIGNMENT // dtype.itemsize)
+        together = max(self.device.limits.binding_bytes // (stride * dtype.itemsize), 1)
+        counts = [min(together, num_banks - first) for first in range(0, num_banks, together)]
+        return [
+            self.device.zeros(count * stride, dtype).strided((count, *shape), (stride, *packed_strides(shape)))
+            for count in counts
+        ]
+
+
+def _by_layer(pools: list[Array]) -> list[tuple[Array, Array]]:
+    banks = [pool[index] for pool in pools for index in range(len(pool))]
+    return list(zip(banks[::2], banks[1::2], strict=True))
+
+
+def _rows(pool: Array, paged: bool) -> Array:
+    """`[banks, pages, page_size, ...]` as `[banks, rows, width]`, where a row is a page or else a token."""
+    axes = 2 if paged else 3
+    width = math.prod(pool.shape[axes:])
+    return pool.strided((len(pool), math.prod(pool.shape[1:axes]), width), (pool.strides[0], width, 1))
+
+
+def _check_binding_limit(op: str, device: Device, spec: PoolSpec) -> None:
+    limit = device.limits.binding_bytes
+    one_page = spec.page_size * spec.num_kv_heads * spec.head_dim * spec.kv_dtype.itemsize
+    fitting = (limit - limit % _BANK_ALIGNMENT) // one_page
+    if spec.num_pages > fitting:
+        raise Unsupported(
+            f"{op}: one layer's K takes {spec.num_pages * one_page} bytes, beyond the binding limit of "
+            f"{device.name}, {limit} bytes; num_pages={fitting} is the most that fits"
+        )
+
+
+def _fp8_scales(op: str, spec: PoolSpec, num_layers: int, **given: Any) -> HostArray | None:
+    """`[layers, 2, kv_heads]`."""
+    scales = np.ones((num_layers, 2, spec.num_kv_heads), np.float32)
+    for side, (name, scale) in enumerate(given.items()):
+        if scale is None:
+            continue
+        if spec.kv_dtype not in FP8:
+            raise InvalidInput(f"{op}: expected {name} only for an FP8 cache, got it for {spec.kv_dtype.name}")
+        array = view(scale, f"{op}: {name}")
+        if array.shape not in ((), (num_layers,), (num_layers, 1), (num_layers, spec.num_kv_heads)):
+            raise InvalidInput(
+                f"{op}: expected {name} to be a scalar, or of shape ({num_layers},) or "
+                f"({num_layers}, {spec.num_kv_heads}), got {array.shape}"
+            )
+        values = array.numpy()
+        check_divisors(op, name, values)
+        scales[:, side] = values.reshape(num_layers if array.shape else 1, -1)
+    return scales if spec.kv_dtype in FP8 else None
