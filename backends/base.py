@@ -104,9 +104,13 @@ class Device(ABC):
     def upload(self, host: HostArray, stream: int | None = None) -> Array:
         """A new array with these values. Unlike `write`, this may happen while a graph is being captured."""
         array = self.empty(host.shape, host.dtype, stream=stream)
+        self.fill_new(array, host, stream)
+        return array
+
+    def fill_new(self, array: Array, host: HostArray, stream: int | None = None) -> None:
+        """The second half of `upload`, for an array just made."""
         if host.size:
             self._fill_new(array, _raw_bytes(host), stream)
-        return array
 
     def read(self, array: Array, stream: int | None = None) -> HostArray:
         if not array.size:

@@ -37,7 +37,7 @@ class _Memory:
     """All that a captured graph must keep alive. Growing replaces it, so a graph keeps what it was given."""
 
     scratch: list[Array] = field(default_factory=list)
-    own: tuple[Array, ...] = ()
+    own: tuple[Any, ...] = ()
 
 
 class Plan(ABC):
@@ -80,7 +80,7 @@ class Plan(ABC):
         if self._closed:
             raise InvalidInput(f"{self._op}: the plan is closed")
 
-    def _own(self, *arrays: Array) -> None:
+    def _own(self, *arrays: Any) -> None:
         """Name the device arrays that the plan itself holds, in place of those named before."""
         self._memory = _Memory(self._memory.scratch, arrays)
         self._forget_launches()
@@ -127,6 +127,7 @@ class Plan(ABC):
         call.allocate_scratch = lambda nbytes: self._scratch(next(taken), nbytes, handle)
         call.submit = self._submit
         arrays = self._record(call, inputs, outs)
+        call.keep.append(self._memory)
         handed = call.finish(*arrays)
         if call.replayable and not any(type(part) is object for part in key):  # type: ignore[attr-defined]
             if len(self._replays) >= _MAX_REPLAYS:

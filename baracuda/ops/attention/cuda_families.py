@@ -1,0 +1,1 @@
+NAMES = ("plain", "mma", "hopper")

@@ -1,0 +1,121 @@
+"""Attention on the cpu device: an online softmax over tiles of queries and keys, in f32 NumPy."""
+
+from typing import Any
+
+import numpy as np
+
+from ...dtypes import HostArray
+from ...masks.tiling import dense_window
+from .batch import Batch, starts
+from .operands import Operands, Scale
+from .spec import Options, Spec
+
+_QUERY_TILE = 256
+_KEY_TILE = 1024
+
+
+def attend(spec: Spec, options: Options, batch: Batch, operands: Operands) -> None:
+    out = operands.out.host
+    lse = np.empty(out.shape[:-1], np.float32) if operands.lse is None else operands.lse.host.reshape(out.shape[:-1])
+    if not batch.dense:
+        out[:, batch.total_queries :], lse[:, batch.total_queries :] = 0, -np.inf
+    q_starts, key_starts = starts(batch.q_lens), starts(batch.kv_lens)
+    for seq, queries in enumerate(batch.q_lens.tolist()):
+        for first in range(0, queries, _QUERY_TILE):
+            rows = np.arange(first, min(first + _QUERY_TILE, queries))
+            at = (seq, rows) if batch.dense else (0, q_starts[seq] + rows)
+            tile = _Tile(spec, options, batch, operands, seq, rows, q_starts[seq], key_starts[seq])
+            # Masked scores may hold anything, and are replaced before they are used.
+            with np.errstate(all="ignore"):
+                out[at], lse[at] = tile.attend(operands.q.host[at])
+
+
+class _Tile:
+    """Some queries of one sequence. Scores are [kv heads, group, queries, keys]."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        options: Options,
+        batch: Batch,
+        operands: Operands,
+        seq: int,
+        rows: HostArray,
+        q_start: int,
+        key_start: int,
+    ) -> None:
+        self.spec, self.options, self.batch, self.operands, self.seq, self.rows = spec, options, batch, operands, seq, rows
+        self.index = rows + int(batch.kv_lens[seq]) - int(batch.q_lens[seq])
+        self.q_positions = self.index if batch.q_positions is None else np.ravel(batch.q_positions)[q_start + rows]
+        self.kv_positions = None if batch.kv_positions is None else np.ravel(batch.kv_positions)[key_start:]
+
+    def attend(self, q: HostArray) -> tuple[HostArray, HostArray]:
+        spec, operands = self.spec, self.operands
+        q = q.astype(np.float32).transpose(1, 0, 2).reshape(spec.kv_heads, spec.group, len(q), -1)
+        top = np.full((*q.shape[:3], 1), -np.inf, np.float32)
+        if operands.sinks is not None:
+            top[:] = self._by_head(operands.sinks.host)
+        total = (top > -np.inf).astype(np.float32)
+        sums = np.zeros((*q.shape[:3], spec.v_head_dim), np.float32)
+        left, right = self.options.reach
+        high = min(int(self.batch.kv_lens[self.seq]), int(self.index[-1]) + right + 1)
+        for start in range(max(0, int(self.index[0]) - left), high, _KEY_TILE):
+            keys = np.arange(start, min(start + _KEY_TILE, high))
+            visible = self._visible(keys)
+            seen = visible.any(axis=0)
+            if not seen.any():
+                continue
+            keys, visible = keys[seen], visible[:, seen]
+            scores = q @ self._read(operands.k.host, operands.k_scale, keys).swapaxes(-1, -2)
+            scores = np.where(visible, self._change(scores, keys), -np.inf)
+            new_top = np.maximum(top, scores.max(axis=-1, keepdims=True))
+            base = np.where(new_top == -np.inf, 0, new_top)
+            weights, correction, top = np.exp(scores - base), np.exp(top - base), new_top
+            total = total * correction + weights.sum(axis=-1, keepdims=True)
+            sums = sums * correction + weights @ self._read(operands.v.host, operands.v_scale, keys)
+        out = np.where(total == 0, 0, sums / total).reshape(spec.heads, len(self.rows), -1)
+        return out.transpose(1, 0, 2), (top + np.log(total)).reshape(spec.heads, -1).T
+
+    def _by_head(self, values: HostArray) -> HostArray:
+        return values.reshape(self.spec.kv_heads, self.spec.group, 1, 1)
+
+    def _key_positions(self, keys: HostArray) -> Any:
+        return keys if self.kv_positions is None else self.kv_positions[keys]
+
+    def _visible(self, keys: HostArray) -> HostArray:
+        options, batch = self.options, self.batch
+        ahead = self._key_positions(keys) - self.q_positions[:, None]
+        visible: HostArray = (ahead >= -options.window_left) & (ahead <= options.window_right)
+        if options.causal:
+            visible &= keys <= self.index[:, None]
+        if batch.masks is not None:
+            mask = batch.masks[self.seq]
+            first = int(mask.shape[0] - batch.q_lens[self.seq] + self.rows[0])
+            visible &= dense_window(mask, first, first + len(self.rows), int(keys[0]), int(keys[-1]) + 1)
+        return visible
+
+    def _change(self, scores: HostArray, keys: HostArray) -> HostArray:
+        options = self.options
+        scores = scores * np.float32(self.spec.head_dim**-0.5 if options.scale is None else options.scale)
+        q_positions, kv_positions = self.q_positions[:, None], self._key_positions(keys)[None]
+        if options.soft_cap:
+            scores = options.soft_cap * np.tanh(scores / options.soft_cap)
+        if self.operands.slopes is not None:
+            distance = np.abs(q_positions - kv_positions).astype(np.float32)
+            scores = scores - self._by_head(self.operands.slopes.host) * distance
+        if options.score_mod is not None:
+            heads = self._by_head(np.arange(self.spec.heads))
+            scores = np.broadcast_to(options.score_mod.evaluate(scores, heads, q_positions, kv_positions), scores.shape)
+        return scores
+
+    def _read(self, stored: HostArray, scale: Scale, keys: HostArray) -> HostArray:
+        """Real values as [kv heads, 1, keys, D]."""
+        batch, size, start = self.batch, self.spec.page_size, self.batch.kv_starts[self.seq]
+        at: Any = (np.ravel(batch.pages)[start + keys // size], keys % size) if size else (self.seq * batch.dense, start + keys)
+        values = stored[at].astype(np.float32) * np.float32(scale.scalar)
+        if scale.heads is not None:
+            values *= scale.heads.host[:, None]
+        if scale.tokens is not None:
+            values *= scale.tokens.host[at].astype(np.float32)[..., None]
+        real: HostArray = values.transpose(1, 0, 2)[:, None]
+        return real

@@ -1,0 +1,132 @@
+"""Attention's options, validated, and the part of a problem that kernels are compiled for."""
+
+import math
+import numbers
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from ... import dtypes
+from ...dtypes import DType
+from ...errors import InvalidInput
+from ...expr import Expr, trace
+from ...layouts import whole_number
+
+MAX_HEAD_DIM = 512
+# Positions and windows are added in 32 bits. A window this wide is off.
+MAX_LENGTH = UNBOUNDED = 2**30 - 1
+
+
+@dataclass(frozen=True)
+class Options:
+    """The `**options` of every attention call. Arrays stay as the caller gave them."""
+
+    scale: float | None = None
+    causal: bool = False
+    window_left: int = UNBOUNDED
+    window_right: int = UNBOUNDED
+    mask: Any = None
+    q_positions: Any = None
+    kv_positions: Any = None
+    soft_cap: float = 0.0
+    alibi_slopes: Any = None
+    score_mod: Expr | None = None
+    sinks: Any = None
+    k_scale: Any = None
+    v_scale: Any = None
+    layout: str = "NHD"
+    return_lse: bool = False
+    batch_invariant: bool = False
+    cascade: bool = False
+    levels: Any = None
+
+    @classmethod
+    def parse(cls, op: str, given: dict[str, Any]) -> "Options":
+        if unknown := given.keys() - _OPTION_NAMES:
+            raise InvalidInput(f"{op}: expected options among {', '.join(_OPTION_NAMES)}; got {min(unknown)!r}")
+        values = {name: value for name, value in given.items() if value is not None}
+        for name in values.keys() & {"causal", "return_lse", "batch_invariant", "cascade"}:
+            if not isinstance(values[name], int | np.bool_):
+                raise InvalidInput(f"{op}: expected {name} to be True or False, got {values[name]!r}")
+            values[name] = bool(values[name])
+        for name in values.keys() & {"window_left", "window_right"}:
+            width = whole_number(op, name, values[name], -1)
+            values[name] = UNBOUNDED if width == -1 else min(width, UNBOUNDED)
+        for name in values.keys() & {"scale", "soft_cap"}:
+            values[name] = finite_number(op, name, values[name])
+        if values.get("soft_cap", 0) < 0:
+            raise InvalidInput(f"{op}: expected soft_cap >= 0, got {values['soft_cap']}")
+        if values.get("layout", "NHD") not in ("NHD", "HND"):
+            raise InvalidInput(f"{op}: expected layout 'NHD' or 'HND', got {values['layout']!r}")
+        if "score_mod" in values:
+            values["score_mod"] = trace(values["score_mod"])
+        if "levels" in values:
+            values["cascade"] = True
+        return cls(**values)
+
+    @property
+    def has_positions(self) -> bool:
+        return self.q_positions is not None or self.kv_positions is not None
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How far a query sees to its left and right by index. Windows over explicit positions bound neither."""
+        left, right = (UNBOUNDED, UNBOUNDED) if self.has_positions else (self.window_left, self.window_right)
+        return left, 0 if self.causal else right
+
+
+_OPTION_NAMES = [field.name for field in fields(Options)]
+
+
+def finite_number(op: str, name: str, value: Any) -> float:
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Real) or not math.isfinite(value) or abs(float(value)) > 3.4e38:
+        raise InvalidInput(f"{op}: expected {name} to be a finite number, got {value!r}")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Everything that is a compile-time constant. No length is."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    dtype: DType
+    kv_dtype: DType
+    # 0 for keys that are not paged.
+    page_size: int
+    masked: bool = False
+    positions: bool = False
+    soft_cap: bool = False
+    alibi: bool = False
+    score_mod: Expr | None = None
+    # The type of the scales, where there is one for each token and head.
+    k_token_scales: DType | None = None
+    v_token_scales: DType | None = None
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def changes_scores(self) -> bool:
+        """Whether each score needs more than the one scale that all share."""
+        return self.soft_cap or self.alibi or self.score_mod is not None or self.k_token_scales is not None
+
+    def check(self, op: str) -> None:
+        if self.dtype not in dtypes.FLOATS:
+            raise InvalidInput(f"{op}: expected q to be {dtypes.names(dtypes.FLOATS)}, got {self.dtype.name}")
+        stored = (self.dtype, *dtypes.QUANTIZED)
+        if self.kv_dtype not in stored:
+            raise InvalidInput(f"{op}: expected k and v to be {dtypes.names(stored)}, got {self.kv_dtype.name}")
+        if min(self.heads, self.kv_heads) < 1 or self.heads % self.kv_heads:
+            raise InvalidInput(
+                f"{op}: expected the query heads to be a multiple of the KV heads, got {self.heads} and {self.kv_heads}"
+            )
+        for dim in (self.head_dim, self.v_head_dim):
+            if dim % 8 or not 8 <= dim <= MAX_HEAD_DIM:
+                raise InvalidInput(f"{op}: expected a head dim that is a multiple of 8 up to {MAX_HEAD_DIM}, got {dim}")
