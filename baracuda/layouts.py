@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
+import struct
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -234,7 +236,7 @@ def snapshot_table(indices: Int32s, lengths: Int32s, page_size: int, snapshot: S
 
 def _extent(lengths: Int32s, page_size: int) -> dict[str, Any]:
     indptr = np.zeros(len(lengths) + 1, np.int32)
-    np.cumsum(-(-lengths // page_size), out=indptr[1:])
+    (-(-lengths // page_size)).cumsum(out=indptr[1:])
     lengths.flags.writeable = indptr.flags.writeable = False
     return {"page_size": page_size, "num_seqs": len(lengths), "lengths": lengths, "indptr": indptr}
 
@@ -249,9 +251,9 @@ def _joined(op: str, rows: list[Any]) -> NDArray[Any]:
         return integer_array(op, "page ids", np.concatenate(rows))
     flat: list[Any] = []
     for row in rows:
-        if lives_on_device(row):
-            _refuse_device_arrays(op)
-        flat += row.tolist() if hasattr(row, "tolist") else row
+        flat += row if isinstance(row, list) else integer_array(op, "page ids", row).tolist()
+    with contextlib.suppress(struct.error):  # several times as fast as NumPy, which is left to say what is wrong
+        return np.frombuffer(struct.pack(f"{len(flat)}i", *flat), np.int32)
     return integer_array(op, "page ids", flat)
 
 

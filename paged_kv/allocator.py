@@ -48,17 +48,20 @@ class PageAllocator:
             return 0.0
         return 1 - self.used / (self.used_mask().tobytes().rfind(1) + 1)
 
-    def take(self, count: int, policy: str = "greedy", after: int = -1) -> list[int]:
-        """`count` of the free pages. The fitting policies first try to continue the run that ends at `after`."""
-        for _ in range(count - (self.free - len(self.prefixes.idle))):
+    def extend(self, pages: array[int], count: int, policy: str) -> None:
+        """Appends `count` of the free pages. The fitting policies first try to continue the last page's run."""
+        while self.num_pages - self.used - len(self.prefixes.idle) < count:
             self._mark_blank(self.prefixes.reclaim())
-        start = -1 if policy == "greedy" else self._find_run(count, policy, after)
-        pages = list(range(start, start + count)) if start >= 0 else self._lowest_blanks(count)
-        for page in pages:
+        run = -1 if policy == "greedy" else self._find_run(count, policy, pages[-1] if pages else -1)
+        page = (self._search_from if run < 0 else run) - 1
+        for _ in range(count):
+            page = self._blank.index(1, page + 1)
             self._blank[page] = 0
             self.refs[page] = 1
+            pages.append(page)
+        if run < 0:
+            self._search_from = page + 1
         self.used += count
-        return pages
 
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
@@ -93,18 +96,12 @@ class PageAllocator:
         if page < self._search_from:
             self._search_from = page
 
-    def _lowest_blanks(self, count: int) -> list[int]:
-        pages = []
-        for _ in range(count):
-            pages.append(self._blank.index(1, self._search_from))
-            self._search_from = pages[-1] + 1
-        return pages
-
     def _find_run(self, count: int, policy: str, after: int) -> int:
         """The first page of `count` adjacent blank ones, or -1."""
         blank, run = self._blank, b"\1" * count
         if after >= 0 and blank.startswith(run, after + 1):
             return after + 1
+        self._search_from = blank.index(1, self._search_from)
         start = best = blank.find(run, self._search_from)
         best_size = self.num_pages + 1
         while policy == "best_fit" and start >= 0 and best_size > count:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -52,6 +53,10 @@ class Holding:
         return min([self.length, *self.unwritten, *(self.layer_lengths or ())])
 
 
+def joined_pages(holdings: Iterable[Holding]) -> Int32s:
+    return np.frombuffer(b"".join([holding.pages for holding in holdings]), np.int32)
+
+
 class PageLedger:
     def __init__(self, num_pages: int, page_size: int, mover: PageMover) -> None:
         self.num_pages = num_pages
@@ -90,9 +95,8 @@ class PageLedger:
 
     def page_table(self, seqs: Any) -> PageTable:
         seqs, holdings = self._batch("page_table", seqs)
-        indices = np.frombuffer(b"".join([holding.pages for holding in holdings]), np.int32)
         lengths = np.array([holding.length for holding in holdings], np.int32)
-        return snapshot_table(indices, lengths, self.page_size, Snapshot(self._generations, seqs))
+        return snapshot_table(joined_pages(holdings), lengths, self.page_size, Snapshot(self._generations, seqs))
 
     def pages_needed(self, seqs: Any, counts: Any) -> int:
         """How many free pages `reserve(seqs, counts)` would take, copies of shared last pages included."""
@@ -102,26 +106,7 @@ class PageLedger:
 
     def reserve(self, seqs: Any, counts: Any, *, policy: str = "greedy") -> Slots:
         """Lengthens each sequence by its count, all or nothing, and returns the new tokens' slots, packed."""
-        op = "reserve"
-        policy = checked_policy(op, policy)
-        seqs, holdings, starts, counts = self._growth(op, seqs, counts)
-        new_pages = self._new_pages(starts, counts)
-        tails = self._tails_written(seqs, holdings, counts)
-        self._make_writable(op, tails, int(new_pages.sum()), policy)
-        self._borrowed_tails.difference_update(seq for seq, _ in tails)
-        for index in np.flatnonzero(new_pages).tolist():
-            pages = holdings[index].pages
-            pages.extend(self._allocator.take(int(new_pages[index]), policy, pages[-1] if pages else -1))
-        for holding, count in zip(holdings, counts.tolist(), strict=True):
-            if count:
-                holding.unwritten.add(holding.length)
-                holding.length += count
-
-        held = self._pages_for(starts + counts)
-        positions = span_positions((np.cumsum(held) - held) * self.page_size + starts, counts)
-        slots = slots_at(b"".join([holding.pages for holding in holdings]), positions, self.page_size)
-        reservation = Reservation(holdings, np.where(counts, starts, -1).tolist())
-        return Slots.of(slots, Snapshot(self._generations, seqs), reservation)
+        return self._reserve(seqs, counts, checked_policy("reserve", policy))[0]
 
     def truncate(self, seq: int, length: int) -> None:
         """Drops the tokens from `length` on."""
@@ -154,6 +139,28 @@ class PageLedger:
         for seq in self.sequences():
             self.free(seq)
         self._allocator.drop_prefixes()
+
+    def _reserve(self, seqs: Any, counts: Any, policy: str) -> tuple[Slots, PageTable]:
+        """The slots are found through the sequences' table, which a scheduler wants too."""
+        seqs, holdings, starts, counts = self._growth("reserve", seqs, counts)
+        new_pages = self._new_pages(starts, counts)
+        tails = self._tails_written(seqs, holdings, counts)
+        self._make_writable("reserve", tails, int(new_pages.sum()), policy)
+        self._borrowed_tails.difference_update(seq for seq, _ in tails)
+        (growing,) = new_pages.nonzero()
+        for index, count in zip(growing.tolist(), new_pages[growing].tolist(), strict=True):
+            self._allocator.extend(holdings[index].pages, count, policy)
+        reservation = Reservation(holdings, np.where(counts, starts, -1).tolist())
+        lengths = (starts + counts).astype(np.int32)
+        for holding, start, length in zip(holdings, reservation.starts, lengths.tolist(), strict=True):
+            if start >= 0:
+                holding.unwritten.add(start)
+                holding.length = length
+
+        snapshot = Snapshot(self._generations, seqs)
+        table = snapshot_table(joined_pages(holdings), lengths, self.page_size, snapshot)
+        positions = span_positions(starts + table.indptr[:-1] * np.int64(self.page_size), counts)
+        return Slots.of(slots_at(table.indices, positions, self.page_size), snapshot, reservation), table
 
     def _open(self, holding: Holding) -> int:
         self._allocator.share(holding.pages)
@@ -242,7 +249,8 @@ class PageLedger:
             )
         if shared:
             originals = array("i", [self._holdings[seq].pages[index] for seq, index in shared])
-            copies = array("i", self._allocator.take(len(shared), policy))
+            copies = array("i")
+            self._allocator.extend(copies, len(shared), policy)
             try:
                 self._mover.copy_pages(np.array(originals, np.int32), np.array(copies, np.int32))
             except BaseException:

@@ -14,7 +14,7 @@ from baracuda.errors import InvalidInput
 from baracuda.layouts import checked_int32, integer_array, whole_number
 
 from .defrag import Defragmentation, Moves, plan_moves
-from .ledger import Holding, PageLedger
+from .ledger import Holding, PageLedger, joined_pages
 from .prefix import Salt, TokenChain
 from .slots import slots_at
 
@@ -133,8 +133,7 @@ class PagePool(PageLedger):
         self._allocator.exchange(moves.sources, moves.targets)
         new_id = np.arange(self.num_pages, dtype=np.int32)
         new_id[moves.sources] = moves.targets
-        old = np.frombuffer(b"".join([holding.pages for holding in self._holdings.values()]), np.int32)
-        new = array("i", new_id.take(old).tobytes())
+        new = array("i", new_id.take(joined_pages(self._holdings.values())).tobytes())
         end = 0
         for seq, holding in self._holdings.items():
             start, end = end, end + len(holding.pages)

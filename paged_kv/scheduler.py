@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from array import array
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
@@ -50,6 +49,7 @@ class ContinuousBatchScheduler:
         self._waiting: list[Request] = []  # both in serving order
         self._running: list[Request] = []
         self._in_flight: tuple[Step, list[Request], list[Request]] | None = None
+        self._clock_seen = -1
         self._arrivals = itertools.count()
         self._totals = Counter(completed=0, cancelled=0, preemptions=0, steps=0, cached_tokens=0)
 
@@ -91,12 +91,16 @@ class ContinuousBatchScheduler:
         if self._in_flight is not None:
             raise InvalidInput("schedule: expected the last step to be committed or rolled back, but it is still open")
         preempted: list[Hashable] = []
-        self._requeue_freed(preempted)
-        while self._may_run_short() and self._spare_pages() < 0:
-            self._preempt(self._running[-1], preempted)
-        while self._waiting and self._make_room(self._waiting[0], preempted):
-            self._start(self._waiting.pop(0))
-        return self._reserve_step(preempted)
+        self._requeue_lost(preempted)
+        backlogs = _backlogs(self._running)
+        # A cheap bound spares most steps the exact count of pages.
+        if self.cache.free_pages < sum(backlogs) // self.cache.page_size + 2 * len(backlogs):
+            while self._spare_pages() < 0:
+                self._preempt(self._running[-1], preempted)
+            backlogs = _backlogs(self._running)
+        if self._waiting and self._admit(preempted):
+            backlogs = _backlogs(self._running)
+        return self._reserve_step(backlogs, preempted)
 
     def commit(self, step: Step, tokens: Any = None) -> list[Hashable]:
         """Records that a step has run, and extends each of its `sample_ids` by its token, if these are given.
@@ -108,13 +112,15 @@ class ContinuousBatchScheduler:
         if sampled is not None and (len(sampled) != len(sampling)):
             raise InvalidInput(f"commit: expected a token for each of {len(sampling)} sample_ids, got {len(sampled)}")
         self._in_flight = None
-        cache, page_size = self.cache, self.cache.page_size
-        live = cache._holdings
-        cache.mark_written([seq for seq in step.seqs if seq in live])
-        for request, count in zip(batch, step.q_lens.tolist(), strict=True):
-            request._computed += count
-            if request._computed % page_size < count and self._prefix_caching and request.seq in live:
-                cache.publish(request.seq, request._chain)
+        live = self.cache._holdings
+        for request, length in zip(batch, step.table.lengths.tolist(), strict=True):
+            request._computed = length
+            if request.seq in live:
+                live[request.seq].unwritten.clear()
+        filled_a_page = step.table.lengths % self.cache.page_size < step.q_lens
+        for request in itertools.compress(batch, filled_a_page.tolist() if self._prefix_caching else ()):
+            if request.seq in live:
+                self.cache.publish(request.seq, request._chain)
         finished = []
         for request, token in zip(sampling, sampled or (), strict=False):
             if request.state == "running":
@@ -194,74 +200,80 @@ class ContinuousBatchScheduler:
         self._totals["preemptions"] += 1
         preempted.append(request.id)
 
-    def _requeue_freed(self, preempted: list[Hashable]) -> None:
-        """Sequences that someone else has freed, by `cache.clear()` for one, count as pre-empted."""
-        live = self.cache._holdings
-        for request in [request for request in self._running if request.seq not in live]:
-            self._preempt(request, preempted)
-
-    def _may_run_short(self) -> bool:
-        """A cheap bound, which spares most steps the exact count."""
-        return self.cache.free_pages < sum(_backlogs(self._running)) // self.cache.page_size + 2 * len(self._running)
+    def _requeue_lost(self, preempted: list[Hashable]) -> None:
+        """Sequences that someone else has freed or cut, by `cache.clear()` for one, count as pre-empted."""
+        if self._clock_seen != self.cache._generations.clock:
+            live = self.cache._holdings
+            for request in [
+                request
+                for request in self._running
+                if request.seq not in live or live[request.seq].length != request._computed
+            ]:
+                self._preempt(request, preempted)
+            self._clock_seen = self.cache._generations.clock
 
     def _spare_pages(self) -> int:
         """What stays free once the running requests have computed every token that they know."""
         seqs = [request.seq for request in self._running]
         return self.cache.free_pages - self.cache.pages_needed(seqs, _backlogs(self._running))
 
-    def _make_room(self, request: Request, preempted: list[Hashable]) -> bool:
-        """Whether a waiting request can start now, if need be at the cost of running ones behind it."""
-        cache, running = self.cache, self._running
-        ahead = bisect.bisect(running, request)
-        if ahead >= self.max_running or sum(_backlogs(running[:ahead])) >= self.max_step_tokens:
-            return False
-        headroom = self.manager.reserved_pages if ahead else 0  # the first in line may use the whole pool
-        while True:
-            needed = cache._pages_for(len(request._tokens))
-            if self._prefix_caching:
-                needed = cache.pages_to_start(request._chain)
-            shortfall = needed + headroom - self._spare_pages()
-            if shortfall <= 0 and len(running) < self.max_running:
-                return True
-            if shortfall > sum(cache._pages_for(len(behind._tokens)) for behind in running[ahead:]):
-                return False
-            self._preempt(running[-1], preempted)
+    def _admit(self, preempted: list[Hashable]) -> bool:
+        """Starts waiting requests in order, if need be at the cost of running ones behind them. True if any moved."""
+        cache, running, moved = self.cache, self._running, False
+        spare = None
+        while self._waiting:
+            request = self._waiting[0]
+            ahead = bisect.bisect(running, request)
+            if ahead >= self.max_running or sum(_backlogs(running[:ahead])) >= self.max_step_tokens:
+                break
+            spare = self._spare_pages() if spare is None else spare
+            needed = cache.pages_to_start(request._chain) if self._prefix_caching else self._pages_of(request)
+            headroom = self.manager.reserved_pages if ahead else 0  # the first in line may use the whole pool
+            if needed + headroom <= spare and len(running) < self.max_running:
+                self._start(self._waiting.pop(0))
+                spare -= needed
+            elif needed + headroom <= spare + sum(map(self._pages_of, running[ahead:])):
+                self._preempt(running[-1], preempted)
+                spare = None
+            else:
+                break
+            moved = True
+        return moved
 
-    def _reserve_step(self, preempted: list[Hashable]) -> Step:
-        backlogs = np.array(_backlogs(self._running), np.int64)
-        batch = list(itertools.compress(self._running, backlogs.tolist()))
-        backlogs = backlogs[backlogs > 0]
+    def _pages_of(self, request: Request) -> int:
+        return -(-len(request._tokens) // self.cache.page_size)
+
+    def _reserve_step(self, backlogs: list[int], preempted: list[Hashable]) -> Step:
+        batch = list(itertools.compress(self._running, backlogs))
+        wanted = np.fromiter(filter(None, backlogs), np.int32, len(batch))
         # One token each, so that no decode waits for a prefill; the rest of the budget goes to those ahead.
-        granted = np.minimum(np.cumsum(backlogs - 1), self.max_step_tokens - len(batch))
+        granted = np.minimum((wanted - 1).cumsum(), self.max_step_tokens - len(batch))
         q_lens = (granted + 1).astype(np.int32)
         q_lens[1:] -= granted[:-1]
         seqs = [request.seq for request in batch]
-        slots = self.manager.extend(seqs, q_lens)
-        table = self.cache.page_table(seqs)
-        starts = table.lengths - q_lens
-        tokens = array("i")
-        for request, count in zip(batch, q_lens.tolist(), strict=True):
-            if count == 1:
-                tokens.append(request._tokens[request._computed])
-            else:
-                tokens += request._tokens[request._computed : request._computed + count]
-        samples = q_lens == backlogs
-        sampling = list(itertools.compress(batch, samples.tolist()))
+        slots, table = self.cache._reserve(seqs, q_lens, self.manager.policy)
+        ends = q_lens.cumsum(dtype=np.int32)
+        tokens = np.array([request._tokens[request._computed] for request in batch], np.int32).repeat(q_lens)
+        for index in (q_lens > 1).nonzero()[0]:
+            request, count = batch[index], q_lens[index]
+            tokens[ends[index] - count : ends[index]] = request._tokens[request._computed : request._computed + count]
+        starts, samples = table.lengths - q_lens, q_lens == wanted
+        ids, sampled = [request.id for request in batch], samples.tolist()
         step = Step(
-            request_ids=[request.id for request in batch],
+            request_ids=ids,
             seqs=seqs,
             q_lens=q_lens,
             starts=starts,
-            tokens=np.array(tokens, np.int32),
+            tokens=tokens,
             positions=span_positions(starts, q_lens).astype(np.int32),
             slots=slots,
             table=table,
-            sample_ids=[request.id for request in sampling],
-            sample_rows=np.cumsum(q_lens, dtype=np.int32)[samples] - 1,
+            sample_ids=list(itertools.compress(ids, sampled)),
+            sample_rows=ends[samples] - 1,
             preempted=preempted,
         )
         if batch:
-            self._in_flight = step, batch, sampling
+            self._in_flight = step, batch, list(itertools.compress(batch, sampled))
             self._totals["steps"] += 1
         return step
 

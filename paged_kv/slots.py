@@ -52,7 +52,8 @@ class Slots(np.ndarray):
 
 def span_positions(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`start, start + 1, ...` for each span, packed."""
-    return np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    shifts: np.ndarray = (starts + counts - counts.cumsum()).repeat(counts)
+    return shifts + np.arange(len(shifts))
 
 
 def slots_at(pages: Any, positions: np.ndarray, page_size: int) -> Int32s:

@@ -204,6 +204,8 @@ def test_random_traffic_gives_each_request_its_own_answer(seed):
             cache.defragment()
         elif event < 0.45:
             cache.clear()
+        elif event < 0.5:
+            cache.truncate(step.seqs[0], 0)
         scheduler.commit(step, tokens)
     drain(scheduler)
     assert all(request.output == output for request, output in wanted.items() if request.state != "cancelled")
