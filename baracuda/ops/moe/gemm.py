@@ -1,0 +1,87 @@
+"""The product of each token with its experts' weights."""
+
+from typing import Any
+
+from ... import dtypes
+from ...backends import Array
+from ..call import Call
+from .launch import place_rows, place_weights, record
+from .routing import MAX_EXPERTS, Routing, check_pairs
+from .spec import Assignment, Product, check_operands
+
+
+def moe_gemm(
+    x: Any,
+    weights: Any,
+    expert_ids: Any,
+    topk_weights: Any = None,
+    transposed: bool = False,
+    *,
+    out: Any = None,
+    kernel: str | None = None,
+    device: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`out[t, s] = weights[expert_ids[t, s]] @ x[t(, s)] * topk_weights[t, s]`: [T, topk, N] in x's dtype.
+
+    x is [T, K] or [T, topk, K] and the weights are [E, N, K], or [E, K, N] if `transposed`. Expert -1 gives zeros.
+    `expert_ids` is [T, topk], or a Routing made from it. `kernel` forces a kernel family.
+    """
+    routing = expert_ids if isinstance(expert_ids, Routing) else None
+    ids = expert_ids if routing is None else routing.expert_ids
+    call = Call("moe_gemm", device, stream, x, weights, ids, topk_weights, out)
+    x, weights = call.view("x", x, dtypes.FLOATS), call.view("weights", weights, dtypes.FLOATS)
+    if weights.ndim != 3 or not 1 <= weights.shape[0] <= MAX_EXPERTS:
+        axes = "[E, K, N]" if transposed else "[E, N, K]"
+        raise call.error(f"expected weights {axes} with 1 to {MAX_EXPERTS} experts, got shape {weights.shape}")
+    weights = weights.transpose(0, 2, 1) if transposed else weights
+    experts, n, _ = weights.shape
+    pairs = call.view("expert_ids", ids).shape if routing is None else routing.shape
+    check_pairs(call, pairs)
+    if x.shape[:-1] not in (pairs, pairs[:1]):
+        raise call.error(f"expected x [T, K] or [T, topk, K] for expert_ids of shape {pairs}, got shape {x.shape}")
+    rows = pairs[0] * pairs[1]
+    check_operands(call, x, weights, rows)
+    if routing is None:
+        assignment = Assignment(call.indices("expert_ids", ids, -1, experts).strided((rows,)))
+    else:
+        assignment = _sorted_assignment(call, routing, experts, rows)
+    scales = None if topk_weights is None else _scales(call, topk_weights, pairs)
+
+    result = call.output("out", out, (*pairs, n), x.dtype)
+    if x.ndim == 2:
+        inputs, rows_per_x = place_rows(call, "x", x), pairs[1]
+    else:
+        inputs, rows_per_x = _pair_rows(call, x), 1
+    weights = place_weights(call, "weights", weights)
+    record(
+        call, Product(inputs, weights, result.strided((rows, n)), None, None, scales, assignment, rows_per_x), kernel
+    )
+    return call.finish(result)
+
+
+def _sorted_assignment(call: Call, routing: Routing, experts: int, rows: int) -> Assignment:
+    if routing.num_experts != experts:
+        raise call.error(f"expected a routing for the weights' {experts} experts, got one for {routing.num_experts}")
+    return Assignment(
+        call.indices("routing.expert_ids", routing.expert_ids, -1, experts, (rows,)),
+        call.indices("routing.sorted_token_ids", routing.sorted_token_ids, 0, rows, (rows,)),
+        call.indices("routing.offsets", routing.offsets, 0, rows + 1, (experts + 1,)),
+    )
+
+
+def _scales(call: Call, topk_weights: Any, pairs: tuple[int, ...]) -> Array:
+    view = call.view("topk_weights", topk_weights)
+    if view.shape != pairs:
+        raise call.error(f"expected topk_weights of shape {pairs}, got {view.shape}")
+    placed = call.values("topk_weights", view, view.dtype if view.dtype in dtypes.FLOATS else dtypes.F32)
+    return placed.strided((view.size,))
+
+
+def _pair_rows(call: Call, x: Array) -> Array:
+    """[T, topk, K] as [T * topk, K], in place if one stride leads from row to row."""
+    tokens, topk, k = x.shape
+    x = place_rows(call, "x", x)
+    if min(tokens, topk) > 1 and x.strides[0] != topk * x.strides[1]:
+        x = call.input("x", x)
+    return x.strided((tokens * topk, k), (x.strides[0 if topk == 1 else 1], 1))

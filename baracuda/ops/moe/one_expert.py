@@ -1,0 +1,51 @@
+"""A linear layer: the expert product with one expert and no routing."""
+
+from typing import Any
+
+from ... import dtypes
+from ..call import Call, Layout
+from .launch import place_rows, place_weights, record
+from .spec import Product, check_operands, has_contiguous_rows
+
+
+def linear(
+    x: Any,
+    weight: Any,
+    *,
+    bias: Any = None,
+    residual: Any = None,
+    out_dtype: Any = None,
+    out: Any = None,
+    kernel: str | None = None,
+    device: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`x @ weight.T + bias + residual`, summed in f32, for x [T, K] and weight [N, K].
+
+    x has the weight's dtype, or is float32. The result has `out_dtype`, else the dtype of `out`, else that of x.
+    `residual` [T, N] may be `out`, and `out` may be a slice of columns. `kernel` forces a kernel family.
+    """
+    call = Call("linear", device, stream, x, weight, bias, residual, out)
+    x, weight = call.view("x", x, dtypes.FLOATS), call.view("weight", weight, dtypes.FLOATS)
+    if x.ndim != 2 or weight.ndim != 2:
+        raise call.error(f"expected x [T, K] and weight [N, K], got shapes {x.shape} and {weight.shape}")
+    weights, shape = weight.strided((1, *weight.shape), (0, *weight.strides)), (x.shape[0], weight.shape[0])
+    check_operands(call, x, weights, shape[0])
+    added = {}
+    for name, given, wanted in (("bias", bias, shape[1:]), ("residual", residual, shape)):
+        if given is not None:
+            array = call.view(name, given)
+            if array.shape != wanted:
+                raise call.error(f"expected {name} of shape {wanted}, got {array.shape}")
+            stored = array.dtype in dtypes.FLOATS
+            added[name] = place_rows(call, name, array) if stored else call.values(name, array, dtypes.F32)
+
+    target = None if out is None else call.view("out", out, dtypes.FLOATS)
+    dtype = dtypes.resolve(out_dtype, "linear") if out_dtype is not None else (x if target is None else target).dtype
+    if dtype not in dtypes.FLOATS:
+        raise call.error(f"expected out_dtype to be {dtypes.names(dtypes.FLOATS)}, got {dtype.name}")
+    layout: Layout = "any" if target is not None and target.ndim == 2 and has_contiguous_rows(target) else "packed"
+    result = call.output("out", out, shape, dtype, layout)
+    x, weights = place_rows(call, "x", x), place_weights(call, "weight", weights)
+    record(call, Product(x, weights, result, added.get("bias"), added.get("residual")), kernel)
+    return call.finish(result)
