@@ -64,10 +64,10 @@ _WHOLE_BLOCKS = masks.BlockMask.from_csr([0, 2, 2, 5], [0, 3, 1, 2, 4], (384, 60
 _GLOBAL_LOCAL = masks.global_local(330, 5, 40, block_size=32)
 _WINDOW = {"causal": True, "window_left": 70}
 _CAPPED = {"causal": True, "soft_cap": 3.0, "scale": 0.2}
-# All six share 20 pages, and each three 9 more. The last has nothing of its own.
-_SHARED = [(20, 6), (9, 3)]
-_SHARED_DECODE = [(1, 464 + own) for own in (1, 40, 16, 300, 7, 0)]
-_SHARED_MIXED = [(1, 500), (30, 470), (0, 464), (4, 600), (150, 480), (2, 330), (3, 90)]
+# All six share 20 pages, and each three 33 more. The last has nothing of its own.
+_SHARED = [(20, 6), (33, 3)]
+_SHARED_DECODE = [(1, 848 + own) for own in (1, 40, 16, 300, 7, 0)]
+_SHARED_MIXED = [(1, 900), (12, 850), (2, 848), (0, 848), (150, 860), (2, 330), (3, 90)]
 
 CASES = [
     case("window-causal", Problem([*MIXED, (200, 420)], options=_WINDOW), every_family=True),
