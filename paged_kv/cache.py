@@ -13,6 +13,7 @@ from baracuda.backends import Array
 from baracuda.dtypes import HostArray
 from baracuda.errors import InvalidInput
 from baracuda.layouts import PageTable, lives_on_device, whole_number
+from baracuda.ops.attention import paged_attention
 from baracuda.ops.call import Call
 from baracuda.ops.kv.spec import check_rows, host_slots, pool_spec
 
@@ -158,16 +159,12 @@ class PagedKVCache(PagePool):
 
     def attention(self, q: Any, seqs: Any, layer: int = 0, q_lens: Any = None, **options: Any) -> Any:
         """`paged_attention` over these sequences, causal unless told otherwise."""
-        from baracuda.ops.attention import paged_attention
-
         op = "attention"
         layer = self._layer(op, layer)
-        k_scale, v_scale = self._storage.scales[layer]
-        own = {"layout": "NHD"} if k_scale is None else {"layout": "NHD", "k_scale": k_scale, "v_scale": v_scale}
-        for name, value in own.items():
-            given = options.pop(name, None)
-            if given is not None and given is not value and not (isinstance(given, str) and given == value):
-                raise InvalidInput(f"{op}: expected no {name}, which the cache supplies, got {given!r}")
+        scales = dict(zip(("k_scale", "v_scale"), self._storage.scales[layer], strict=True))
+        own = {name: scale for name, scale in scales.items() if scale is not None}
+        if options.get("layout", "NHD") != "NHD" or any(options.get(name) is not None for name in own):
+            raise InvalidInput(f"{op}: expected no other layout or scales than the cache's own, got {list(options)}")
         seqs, holdings = self._batch(op, seqs)
         if any(holding.layer_lengths for holding in holdings):
             lengths = [_length_in(holding, layer) for holding in holdings]

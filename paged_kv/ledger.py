@@ -175,7 +175,7 @@ class PageLedger:
         self._generations.changed_at[seq] = self._generations.clock
 
     def _holding(self, op: str, seq: Any) -> Holding:
-        holding = self._holdings.get(seq) if isinstance(seq, (int, np.integer)) else None
+        holding = self._holdings.get(int(seq)) if isinstance(seq, (int, np.integer)) else None
         if holding is None:
             raise InvalidInput(f"{op}: expected a live sequence of this cache, got {seq!r}, which is unknown or freed")
         return holding

@@ -52,8 +52,9 @@ class Slots(np.ndarray):
 
 def span_positions(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`start, start + 1, ...` for each span, packed."""
-    shifts: np.ndarray = (starts + counts - counts.cumsum()).repeat(counts)
-    return shifts + np.arange(len(shifts))
+    shifts: np.ndarray = (starts + counts - counts.cumsum(dtype=np.int64)).repeat(counts)
+    shifts += np.arange(len(shifts))
+    return shifts
 
 
 def slots_at(pages: Any, positions: np.ndarray, page_size: int) -> Int32s:

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import astuple
 
 import ml_dtypes
 import numpy as np
@@ -168,7 +169,7 @@ def test_stats_count_the_scales_and_a_budget_of_bytes_is_kept():
     cache = make_cache(dtype="int8", num_pages=None, max_bytes=6 * page - 1)
     hole, _ = filled(cache, 1), filled(cache, 9)
     cache.free(hole)
-    assert cache.stats() == bc.CacheStats(5, 3, 2, 0, 1, 3 * page, 5 * page, 0.25)
+    assert astuple(cache.stats()) == (5, 3, 2, 0, 1, 3 * page, 5 * page, 0.25)
     assert cache.needs_defragmentation(0.2)
     assert not cache.needs_defragmentation(0.25)
 

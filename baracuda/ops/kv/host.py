@@ -1,12 +1,12 @@
 """The cpu device's append and moves."""
 
-import ml_dtypes
 import numpy as np
 
 from ... import dtypes
 from ...dtypes import HostArray
 from ...layouts import Int32s
 
+_LARGEST = {dtypes.E4M3: 448, dtypes.E5M2: 57344}
 _TILE_BYTES = 16 << 20
 
 
@@ -22,7 +22,7 @@ def append(rows: HostArray, pages: HostArray, slots: HostArray, scale: HostArray
             scale[at] = steps
             values = np.nan_to_num(np.rint(values / steps.astype(np.float32)[..., None])).clip(-127, 127)
         elif pages.dtype in dtypes.QUANTIZED:
-            limit = float(ml_dtypes.finfo(pages.dtype).max)
+            limit = _LARGEST[pages.dtype]
             values = (values / scale[..., None]).clip(-limit, limit)
         pages[at] = values.astype(pages.dtype)
 

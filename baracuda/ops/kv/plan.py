@@ -76,7 +76,7 @@ def _strided(name: str, array: Array, *axes: str) -> dict[str, Any]:
 @functools.cache
 def move_kernel(word_bytes: int, swap: bool) -> Kernel:
     word = {16: "vec4<u32>", 8: "vec2<u32>", 2: "atomic<u32>"}[word_bytes]
-    arguments = [
+    arguments: list[Buffer | Scalar] = [
         Buffer("source", dtypes.U16, write=True, word=word),
         Buffer("dest", dtypes.U16, write=True, word=word),
         Buffer("moves", dtypes.I32),

@@ -32,7 +32,7 @@ def append_kv(
                     pages[at], scale[at] = _int8(row)
                 elif pages.dtype.itemsize == 1:
                     divisor = np.broadcast_to(np.float32(1 if scale is None else scale), len(token))[head]
-                    largest = float(ml_dtypes.finfo(pages.dtype).max)
+                    largest = 448 if pages.dtype == ml_dtypes.float8_e4m3fn else 57344
                     pages[at] = np.clip(row / divisor, -largest, largest).astype(np.float32)
                 else:
                     pages[at] = row

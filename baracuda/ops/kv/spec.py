@@ -59,7 +59,8 @@ def spec_of_pages(op: str, k_pages: Array, v_pages: Array, layout: str) -> PoolS
         raise InvalidInput(
             f"{op}: expected 4-D k_pages and v_pages that differ in the head dim at most, got {k_pages} and {v_pages}"
         )
-    return pool_spec(op, *as_nhd(op, k_pages, layout).shape, v_pages.shape[-1], k_pages.dtype)
+    num_pages, page_size, heads, head_dim = as_nhd(op, k_pages, layout).shape
+    return pool_spec(op, num_pages, page_size, heads, head_dim, v_pages.shape[-1], k_pages.dtype)
 
 
 def check_layout(op: str, layout: str) -> None:
