@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import baracuda as bc
 
@@ -53,6 +55,24 @@ def test_with_capacities_everything_is_compiled_at_once_and_padding_is_zero(devi
         assert plan.run(*qkv, out=out) is out
         assert_attends(out, *table_of(lens), causal=True)
     assert (len(device.programs), plan.workspace_bytes) == (compiled, size)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 1, 1, 4, 9, 33, 65, 700]), st.sampled_from([0, 1, 300, 3000, 70000]))),
+    st.integers(1, 20),
+    st.sampled_from([{}, {"causal": True}, {"cascade": True}, {"batch_invariant": True}, {"window_left": 600}]),
+    st.booleans(),
+)
+def test_any_batch_within_the_capacities_is_accepted(gpu, lens, copies, options, shared):
+    q_lens, kv_lens = np.array(lens * copies, int).reshape(-1, 2).T
+    pages = [np.arange(keys // 16 + 1) + (0 if shared else seq) for seq, keys in enumerate(kv_lens)]
+    table = bc.PageTable(pages, kv_lens, 16)
+    capacity = {"max_seqs": len(table), "max_q_tokens": q_lens.sum(), "max_pages": len(table.indices)}
+    plan = bc.AttentionPlan(*table_of([]), **SHAPE, **capacity, **options, device=gpu)
+    reserved = plan.workspace_bytes, plan.info.kernels
+    plan.update(table, q_lens)
+    assert (plan.workspace_bytes, plan.info.kernels) == reserved
 
 
 @pytest.mark.parametrize("cascade", [False, True])
