@@ -63,7 +63,9 @@ def run_once(call: Call, plan: AttentionPlan, arrays: Sequence[Any], out: Any, o
     return plan.run(*arrays, out=outs[0], lse_out=outs[1], stream=call.stream)
 
 
-def attention(q: Any, k: Any, v: Any, *, out: Any = None, device: Any = None, stream: Any = None, **options: Any) -> Any:
+def attention(
+    q: Any, k: Any, v: Any, *, out: Any = None, device: Any = None, stream: Any = None, **options: Any
+) -> Any:
     """Attention over one sequence [T, H, D] or a batch [B, T, H, D]."""
     call = Call("attention", device, stream, q, k, v)
     views = view_arrays(call, (q, k, v), (3, 4), None)
@@ -168,7 +170,9 @@ def _concatenate(op: str, name: str, parts: Sequence[Any], axis: int, stream: An
     first = call.view(name, parts[0])
     views = [call.input(name, part, (first.dtype,), "any") for part in parts]
     if first.ndim != 3 or len({(*view.shape[:axis], *view.shape[axis + 1 :]) for view in views}) > 1:
-        raise call.error(f"expected each {name} to have 3 axes and differ only in tokens, got {[v.shape for v in views]}")
+        raise call.error(
+            f"expected each {name} to have 3 axes and differ only in tokens, got {[v.shape for v in views]}"
+        )
     lengths = [view.shape[axis] for view in views]
     joined = call.output(name, None, (*first.shape[:axis], sum(lengths), *first.shape[axis + 1 :]), first.dtype)
     for view, end in zip(views, np.cumsum(lengths).tolist(), strict=True):

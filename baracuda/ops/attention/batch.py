@@ -43,7 +43,8 @@ class Batch:
 
 
 def starts(lengths: HostArray) -> HostArray:
-    return np.cumsum(lengths) - lengths
+    firsts: HostArray = lengths.cumsum() - lengths
+    return firsts
 
 
 def make_batch(
@@ -112,7 +113,8 @@ def _index_list(op: str, name: str, values: Any, device: Device) -> IndexList:
     array = backends.view(values, f"{op}: {name}")
     if array.device is HOST and (device is HOST or isinstance(array, HostValue)):
         host = integer_array(op, name, array.host, array.ndim)
-        return host.clip(max(-MAX_LENGTH, np.iinfo(host.dtype).min), min(MAX_LENGTH, np.iinfo(host.dtype).max)).astype(np.int32)
+        bounds = np.iinfo(host.dtype)
+        return host.clip(max(-MAX_LENGTH, bounds.min), min(MAX_LENGTH, bounds.max)).astype(np.int32)
     if array.device is not device:
         raise InvalidInput(f"{op}: expected {name} on {device.name}, got it on {array.device.name}")
     if array.dtype not in (dtypes.I32, dtypes.I64):

@@ -61,8 +61,12 @@ def stated_prefixes(op: str, table: PageTable, levels: Any) -> list[Prefix]:
         if not len(seqs) or seqs.min() < 0 or seqs.max() >= len(table) or len(np.unique(seqs)) < len(seqs):
             raise InvalidInput(f"{op}: expected a level of distinct sequences below {len(table)}, got {seqs.tolist()}")
         pages = -(-end // table.page_size)
-        if table.lengths[seqs].min() < end or (pages and _common_pages(table.indices, table.indptr[seqs], pages) < pages):
-            raise InvalidInput(f"{op}: expected sequences {seqs.tolist()} to hold their first {end} keys in the same pages")
+        if table.lengths[seqs].min() < end or (
+            pages and _common_pages(table.indices, table.indptr[seqs], pages) < pages
+        ):
+            raise InvalidInput(
+                f"{op}: expected sequences {seqs.tolist()} to hold their first {end} keys in the same pages"
+            )
         if np.ptp(covered[seqs]):
             raise InvalidInput(f"{op}: expected nested levels, but sequences {seqs.tolist()} lie in different ones")
         if end > covered[seqs[0]]:

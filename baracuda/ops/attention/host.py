@@ -44,7 +44,8 @@ class _Tile:
         q_start: int,
         key_start: int,
     ) -> None:
-        self.spec, self.options, self.batch, self.operands, self.seq, self.rows = spec, options, batch, operands, seq, rows
+        self.spec, self.options, self.batch, self.operands = spec, options, batch, operands
+        self.seq, self.rows = seq, rows
         self.index = rows + int(batch.kv_lens[seq]) - int(batch.q_lens[seq])
         self.q_positions = self.index if batch.q_positions is None else np.ravel(batch.q_positions)[q_start + rows]
         self.kv_positions = None if batch.kv_positions is None else np.ravel(batch.kv_positions)[key_start:]
@@ -111,7 +112,9 @@ class _Tile:
     def _read(self, stored: HostArray, scale: Scale, keys: HostArray) -> HostArray:
         """Real values as [kv heads, 1, keys, D]."""
         batch, size, start = self.batch, self.spec.page_size, self.batch.kv_starts[self.seq]
-        at: Any = (np.ravel(batch.pages)[start + keys // size], keys % size) if size else (self.seq * batch.dense, start + keys)
+        at: Any = (self.seq * batch.dense, start + keys)
+        if batch.pages is not None:
+            at = (np.ravel(batch.pages)[start + keys // size], keys % size)
         values = stored[at].astype(np.float32) * np.float32(scale.scalar)
         if scale.heads is not None:
             values *= scale.heads.host[:, None]

@@ -65,7 +65,11 @@ def shared_values(spec: Spec, options: Options, operands: Operands, work: Array,
         # Query rows are numbered across the batch, so the batch stride is what their token strides leave over.
         values[f"{name}_batch_stride"] -= array.shape[1] * values[f"{name}_token_stride"]
     stored = {"k": operands.k, "v": operands.v}
-    for name, paged in {**stored, "k_token_scales": operands.k_scale.tokens, "v_token_scales": operands.v_scale.tokens}.items():
+    for name, paged in {
+        **stored,
+        "k_token_scales": operands.k_scale.tokens,
+        "v_token_scales": operands.v_scale.tokens,
+    }.items():
         if paged is not None:
             values |= {name: paged, **_stride_values(name, "page", paged)}
     for name, array in stored.items():

@@ -78,7 +78,9 @@ def _scale(call: Call, name: str, given: Any, stored: Array, kv_heads: int, layo
     if array.size == 1 and array.ndim <= 1 and call.is_host_value(array):
         return Scale(finite_number(call.op, name, array.host.item()))
     if array.shape in ((), (1,), (kv_heads,)):
-        return Scale(heads=_per_head(call, name, array if array.size > 1 else array.strided((kv_heads,), (0,)), kv_heads))
+        return Scale(
+            heads=_per_head(call, name, array if array.size > 1 else array.strided((kv_heads,), (0,)), kv_heads)
+        )
     if array.shape != stored.shape[:-1]:
         raise call.error(
             f"expected {name} to be a scalar or of shape {(kv_heads,)} or {stored.shape[:-1]}, got {array.shape}"

@@ -194,7 +194,15 @@ class AttentionPlan(Plan):
     def _inputs(self, q: Any, k: Any, v: Any, k_scale: Any, v_scale: Any, sinks: Any) -> tuple[Any, ...]:
         given = self._defaults
         k_scale = given[0] if k_scale is None else k_scale
-        return q, k, v, k_scale, given[1] if v_scale is None else v_scale, given[2] if sinks is None else sinks, given[3]
+        return (
+            q,
+            k,
+            v,
+            k_scale,
+            given[1] if v_scale is None else v_scale,
+            given[2] if sinks is None else sinks,
+            given[3],
+        )
 
     def _expected_scales(self, given: Any, stored: dtypes.DType) -> dtypes.DType | None:
         """The type of the per-token scales to compile for. INT8 is expected to come with the cache's."""
@@ -290,7 +298,11 @@ class AttentionPlan(Plan):
         exact = None if capacity else (batch.total_queries, 0 if spec.page_size else batch.pool_needed)
         copies = [(array.key, offset) for array, offset in lists.copied]
         signature = (spec, room.blocks, room.merges, exact, copies)
-        if signature != self._signature or batch.total_queries > self._smallest[0] or batch.pool_needed > self._smallest[1]:
+        if (
+            signature != self._signature
+            or batch.total_queries > self._smallest[0]
+            or batch.pool_needed > self._smallest[1]
+        ):
             self._signature = signature
             self._forget_launches()
 

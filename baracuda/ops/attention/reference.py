@@ -46,7 +46,7 @@ class Variant:
 
     def visible(self, q_len: int, kv_len: int) -> NDArray[np.bool_]:
         p, j = self.positions(q_len, kv_len)
-        seen = np.tri(q_len, kv_len, kv_len - q_len, dtype=bool) if self.causal else np.ones((q_len, kv_len), bool)
+        seen: NDArray[np.bool_] = np.tri(q_len, kv_len, kv_len - q_len if self.causal else kv_len, dtype=bool)
         if self.window_left not in (None, -1):
             seen &= p - j <= self.window_left
         if self.window_right not in (None, -1):
@@ -80,7 +80,7 @@ def _attend(q: Floats, k: Floats, v: Floats, variant: Variant) -> tuple[Floats, 
     """One sequence: [T, H, D] each."""
     group = q.shape[1] // k.shape[1]
     visible = variant.visible(len(q), len(k))
-    v = np.where(visible.any(axis=0)[:, None, None], v, 0)
+    v = np.where(visible.any(axis=0, keepdims=True).T[..., None], v, 0)
     out, lse = np.zeros((*q.shape[:2], v.shape[2])), np.zeros(q.shape[:2])
     for head in range(q.shape[1]):
         score = np.where(visible, variant.scores(q[:, head], k[:, head // group], head), -np.inf)

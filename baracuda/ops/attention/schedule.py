@@ -199,7 +199,9 @@ def schedule(
             if family.persistent:
                 # Few heads at a time keep their keys in L2, but must give each worker twice its longest item.
                 wanted = 2 * workers * int(spans[0]) / max(int(spans.sum()), 1)
-                together = (n for n in range(1, family.blocks_an_item) if family.blocks_an_item % n == 0 and n >= wanted)
+                together = (
+                    n for n in range(1, family.blocks_an_item) if family.blocks_an_item % n == 0 and n >= wanted
+                )
                 header[HEADER["heads_together"]] = next(together, family.blocks_an_item)
                 header[HEADER["workers"]] = workers
             at = HEADER["families"] + 2 * index
