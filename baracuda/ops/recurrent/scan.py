@@ -1,0 +1,108 @@
+"""Mamba-2's selective scan."""
+
+import math
+from functools import partial
+from typing import Any
+
+from ... import dtypes
+from ...backends import Array
+from ..call import Call
+from . import host, plan, spec
+from .kernels import ceil_div, is_wide, launch
+from .sequences import Batching
+from .states import States
+
+
+def selective_scan(
+    x: Any,
+    dt: Any,
+    a: Any,
+    b: Any,
+    c: Any,
+    d: Any,
+    dt_bias: Any,
+    state: Any = None,
+    dt_min: float = 0.0,
+    dt_max: float = math.inf,
+    *,
+    lens: Any = None,
+    state_indices: Any = None,
+    has_state: Any = None,
+    update_state: bool = True,
+    out: Any = None,
+    device: Any = None,
+    stream: Any = None,
+) -> tuple[Any, Any]:
+    """For each token: `step = clamp(softplus(dt + dt_bias), dt_min, dt_max)`;
+    `state = exp(step * a) * state + step * outer(x, b)`; `y = state @ c + d * x`. Returns (y, state).
+
+    x is [B, T, H, P]; dt is [B, T, H]; b and c are [B, T, groups, N]; a, d and dt_bias are [H], and the last two may
+    be None; the state is [B, H, P, N].
+    A state that is passed is updated in place. `lens` packs sequences along T, `state_indices` picks rows of a pool
+    of states (-1 skips), and a false `has_state` starts a sequence from zeros.
+    """
+    batching = Batching(lens, state_indices, has_state)
+    call = Call("selective_scan", device, stream, x, dt, a, b, c, d, dt_bias, state, *batching, *spec.arrays_in(out))
+    x = spec.activations(call, "x", x, "B, T, H, P")
+    b, c = (spec.activations(call, name, array, "B, T, groups, N") for name, array in (("b", b), ("c", c)))
+    batch, tokens, heads, head_dim = x.shape
+    groups, state_size = b.shape[2:]
+    views = {
+        "x": x,
+        "dt": spec.shaped(call, "dt", dt, (batch, tokens, heads)),
+        "b": spec.shaped(call, "b", b, (batch, tokens, groups, state_size)),
+        "c": spec.shaped(call, "c", c, b.shape),
+    }
+    spec.check_limit(call, "a state size", state_size, spec.MAX_STATE_DIM)
+    spec.check_limit(call, "a head count times head dim", heads * head_dim, spec.MAX_EXTENT)
+    group = spec.group_size(call, heads, "x", groups, "b and c")
+    least, most = spec.number(call, "dt_min", dt_min), spec.number(call, "dt_max", dt_max)
+    if least > most:
+        raise call.error(f"expected dt_min <= dt_max, got {dt_min} and {dt_max}")
+    a = spec.per_head(call, "a", a, heads)
+    d = None if d is None else spec.per_head(call, "d", d, heads)
+    dt_bias = None if dt_bias is None else spec.per_head(call, "dt_bias", dt_bias, heads)
+    out, state_out = call.outs(out, 2)
+    shape = (heads, head_dim, state_size)
+    states = States(
+        call, state, state_out, update_state, batching, batch=batch, tokens=tokens, shape=shape, dtype=dtypes.F32
+    )
+    y = call.output("out[0]", out, x.shape, spec.float_type(x), "any")
+    inputs = {name: spec.place(call, name, array, y) for name, array in views.items()}
+
+    if call.on_cpu:
+        layer = partial(host.scan, a=a, d=d, dt_bias=dt_bias, limits=(least, most))
+        call.launches.append(partial(host.run, layer, list(inputs.values()), y, states))
+    else:
+        scalars = {"heads": heads, "group": group, "dt_min": least, "dt_max": most}
+        _launch(call, inputs, {"a": a, "d": d, "dt_bias": dt_bias}, y, states, scalars)
+    return states.finish(y)
+
+
+def _launch(
+    call: Call,
+    inputs: dict[str, Array],
+    parameters: dict[str, Array | None],
+    y: Array,
+    states: States,
+    scalars: dict[str, float],
+) -> None:
+    sequences = states.sequences
+    _, heads, head_dim, state_size = states.array.shape
+    tiles = plan.scan_tiles(head_dim, state_size, call.limits)
+    inputs = {name: sequences.view(array) for name, array in inputs.items()}
+    with states.carried() as (state, update):
+        for arguments in sequences.arguments(call):
+            launch(
+                call,
+                "scan",
+                sequences.count * heads * ceil_div(head_dim, tiles.block_rows),
+                reads={**inputs, **parameters, "table": sequences.table},
+                writes={"y": sequences.view(y), "state": state},
+                scalars={**scalars, **arguments, "update": int(update)},
+                runs={"b": is_wide(inputs["b"]), "c": is_wide(inputs["c"]), "state": is_wide(state)},
+                listed=sequences.table is not None,
+                head_dim=head_dim,
+                state_size=state_size,
+                **tiles._asdict(),
+            )

@@ -1,0 +1,157 @@
+"""Where a call's sequences lie, and which state each one uses."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import dtypes
+from ...backends import Array
+from ...dtypes import HostArray
+from ..call import Call
+from . import spec
+from .kernels import launch
+
+_TABLE_THREADS = 128
+# The tokens of one WGSL dispatch. Old llvmpipe leaves loops after 65,535 passes in all, and a token takes up to 8.
+PIECE = 4096
+
+
+class Batching(NamedTuple):
+    """The arguments for continuous batching, as the caller gave them."""
+
+    lens: Any
+    state_indices: Any
+    has_state: Any
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """`table` has a row (start, length, slot, resumes) for each sequence; a slot of -1 skips it.
+
+    Without a table, sequence n is the whole of batch row n, and has slot n. Lengths that are on the device add a
+    last, skipped row for the tokens that follow them.
+    """
+
+    count: int
+    tokens: int
+    packed: bool
+    resumes: bool
+    table: Array | None
+    # No sequence is longer than `longest`. For lengths on the device, `likely_longest` assumes none is empty.
+    longest: int
+    likely_longest: int
+
+    def view(self, array: Array) -> Array:
+        """An array with a leading batch axis, as the kernels index it: by sequence."""
+        return array.strided((self.count, *array.shape[1:]), (0, *array.strides[1:])) if self.packed else array
+
+    def arguments(self, call: Call) -> Iterator[dict[str, int]]:
+        """The scalars that describe the sequences, once for each launch that they need."""
+        scalars = {"sequences": self.count, "tokens": self.tokens, "resumes": int(self.resumes)}
+        if call.limits.backend == "wgpu":
+            for done in range(0, max(self.longest, 1), PIECE):
+                yield {**scalars, "done": done, "piece": PIECE}
+        else:
+            yield scalars
+
+    def on_host(self) -> Iterator[tuple[int, slice, int, bool]]:
+        """On the cpu device: each sequence's batch row, tokens, slot, and whether it resumes."""
+        for n in range(self.count):
+            start, length, slot, resumes = (
+                (0, self.tokens, n, self.resumes) if self.table is None else self.table.host[n]
+            )
+            yield 0 if self.packed else n, slice(start, start + length), slot, bool(resumes)
+
+
+def in_pieces(call: Call, longest: int) -> bool:
+    """Whether a sequence may take several launches, with its state written out between them."""
+    return call.limits.backend == "wgpu" and longest > PIECE
+
+
+def count_sequences(call: Call, batch: int, tokens: int, lens: Any) -> int:
+    spec.check_limit(call, "a token count", batch * tokens, spec.MAX_EXTENT, least=0)
+    if lens is not None:
+        shape = call.view("lens", lens).shape
+        if len(shape) != 1 or batch != 1:
+            raise call.error(
+                f"expected lens of shape [sequences] with a batch of 1, got {shape} with a batch of {batch}"
+            )
+        batch = shape[0]
+    spec.check_limit(call, "a sequence count", batch, spec.MAX_SEQUENCES, least=0)
+    return batch
+
+
+def describe(
+    call: Call, count: int, tokens: int, batching: Batching, pool: int, resumes: bool, update: bool
+) -> Sequences:
+    """Validate the host values, and bring the table to the device. `pool` is the number of states."""
+    views = [None if x is None else call.view(name, x) for name, x in zip(Batching._fields, batching, strict=True)]
+    if views == [None] * 3:
+        return Sequences(count, tokens, False, resumes, None, tokens, tokens)
+    lens, slots, has_state = views
+    for name, array in zip(Batching._fields, views, strict=True):
+        if array is not None and array.shape != (count,) and (array.shape or array is not has_state):
+            raise call.error(f"expected {name} of shape ({count},), one for each sequence, got {array.shape}")
+        if array is not None and array.size and array.dtype not in (*dtypes.INTEGERS, dtypes.BOOL):
+            raise call.error(f"expected {name} to hold integers, got {array.dtype.name}")
+
+    rows, longest, likely_longest = count, tokens, tokens
+    if lens is not None and call.is_host_value(lens):
+        lengths = lens.host.tolist()
+        if min(lengths, default=0) < 0 or sum(lengths) != tokens:
+            raise call.error(
+                f"expected lens that are not negative and sum to the {tokens} tokens, "
+                f"got a sum of {sum(lengths)} and a least of {min(lengths, default=0)}"
+            )
+        longest = likely_longest = max(lengths, default=0)
+    elif lens is not None:
+        rows, likely_longest = count + 1, tokens - count + 1
+
+    if slots is not None and call.is_host_value(slots):
+        _check_slots(call, slots.host, pool, written=update or in_pieces(call, longest))
+
+    if call.on_cpu or all(array is None or call.is_host_value(array) for array in views):
+        host = _host_table(count, tokens, pool, resumes, *(None if array is None else array.host for array in views))
+        table = call.input("the sequences", host[:rows])
+    else:
+        table = call.scratch((count + 1, 4), dtypes.I32)
+        reads = {
+            "lens": None if lens is None else call.values("lens", lens, dtypes.I32),
+            "slots": None if slots is None else call.values("state_indices", slots, dtypes.I32),
+            "has_state": None if has_state is None else call.values("has_state", has_state, dtypes.BOOL, (count,)),
+        }
+        scalars = {"count": count, "tokens": tokens, "pool": pool, "resumes": int(resumes)}
+        launch(call, "sequences", 1, reads=reads, writes={"table": table}, scalars=scalars, threads=_TABLE_THREADS)
+    return Sequences(rows, tokens, lens is not None, resumes, table, longest, likely_longest)
+
+
+def _check_slots(call: Call, slots: HostArray, pool: int, written: bool) -> None:
+    wrong = slots[(slots < -1) | (slots >= pool)]
+    if wrong.size:
+        raise call.error(f"expected state_indices from -1 to {pool - 1}, got {wrong[0]}")
+    used, times = np.unique(slots[slots >= 0], return_counts=True)
+    if written and (times > 1).any():
+        raise call.error(f"expected state_indices to name each state once, got {used[times > 1][0]} again")
+
+
+def _host_table(
+    count: int,
+    tokens: int,
+    pool: int,
+    resumes: bool,
+    lens: HostArray | None,
+    slots: HostArray | None,
+    has_state: HostArray | None,
+) -> HostArray:
+    """What the `sequences` kernel makes."""
+    table = np.zeros((count + 1, 4), np.int32)
+    table[:, 1] = tokens
+    if lens is not None:
+        table[1:, 0] = np.minimum(np.cumsum(lens.astype(np.int64).clip(0, tokens)), tokens)
+        table[:, 1] = np.diff(table[:, 0], append=tokens)
+    slots = np.arange(count) if slots is None else slots.astype(np.int64)
+    table[:, 2] = [*np.where((slots >= 0) & (slots < pool), slots, -1), -1]
+    table[:count, 3] = resumes and (has_state is None or has_state != 0)
+    return table
