@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import Error
-from . import check, devices
+from . import check, devices, generate, source, warm
 
 __all__ = ["main"]
 
-_COMMANDS = {"check": check, "devices": devices}
+_COMMANDS = {"generate": generate, "check": check, "devices": devices, "warm": warm, "source": source}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -25,12 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_option(parser)
     parser.add_argument("--against", metavar="DEVICE", help="compare with this device's results, not the reference")
     parser.add_argument("--only", metavar="GLOB", action="append", help="such as 'attention/*'; may be repeated")
+    parser.add_argument("--list", action="store_true", help="print the cases' names instead of running them")
     parser.add_argument("--jobs", metavar="N", type=positive, default=1, help="worker processes (default: 1)")
     parser.add_argument("--json", metavar="FILE", help="also write each case's outcome to this file")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    names = select_cases(arguments.only or ["*"])
+    names = [case.name for case in select_cases(arguments.only or ["*"])]
+    if arguments.list:
+        print(*names, sep="\n")
+        return 0
     device = backends.device(arguments.device)
     other = arguments.against and backends.device(arguments.against).name
     title = f"{device.name} against {other}" if other else device.name
@@ -53,12 +57,12 @@ def _cases() -> dict[str, Case]:
     return {case.name: case for case in conformance.all_cases()}
 
 
-def select_cases(globs: list[str]) -> list[str]:
+def select_cases(globs: list[str]) -> list[Case]:
     for glob in globs:
         if not any(fnmatchcase(name, glob) for name in _cases()):
             groups = ", ".join(dict.fromkeys(f"{_group(name)}/*" for name in _cases()))
-            raise InvalidInput(f"check: no case matches {glob!r}; the cases are {groups}")
-    return [name for name in _cases() if any(fnmatchcase(name, glob) for glob in globs)]
+            raise InvalidInput(f"no case matches {glob!r}; the cases are {groups}")
+    return [case for name, case in _cases().items() if any(fnmatchcase(name, glob) for glob in globs)]
 
 
 def _group(name: str) -> str:

@@ -1,0 +1,146 @@
+"""Generate text from one prompt, or from a file of them."""
+
+import argparse
+import io
+import json
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from .. import backends
+from ..errors import InvalidInput
+from ..models import Checkpoint, Engine, Generation, Model, Sampling, Tokenizer
+from .model_options import add_model_options
+from .terminal import positive, progress_bar
+
+# By default the cache holds the whole batch, up to this many tokens.
+_CACHE_TOKENS = 32768
+_NO_TOKEN = "the model's logits are not finite; with float16, try --dtype bfloat16"
+
+Submit = Callable[[list[int]], Generation]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("prompt", nargs="?", help="its reply streams to stdout")
+    source.add_argument("--prompts", metavar="FILE", help="UTF-8, one prompt a line; writes JSON lines in its order")
+    add_model_options(parser)
+    parser.add_argument("--raw", action="store_true", help="continue the text as it is, with no chat template")
+    parser.add_argument("--max-tokens", metavar="N", type=positive, default=256, help="in a reply (default: 256)")
+    parser.add_argument("--cache-tokens", metavar="N", type=positive, help="the KV pool's size (default: to suit)")
+    group = parser.add_argument_group("sampling", "Greedy without these. A filter or a seed implies --temperature 1.")
+    group.add_argument("--temperature", metavar="T", type=float)
+    group.add_argument("--top-k", metavar="K", type=int)
+    group.add_argument("--top-p", metavar="P", type=float)
+    group.add_argument("--min-p", metavar="P", type=float)
+    group.add_argument("--repetition-penalty", metavar="R", type=float, default=1.0)
+    group.add_argument("--seed", metavar="N", type=int, help="the same prompt and seed give the same reply")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    sampling = _sampling(arguments)
+    prompts = {1: arguments.prompt} if arguments.prompts is None else _read_prompts(arguments.prompts)
+    device = backends.device(arguments.device)
+    checkpoint = Checkpoint(arguments.model)
+    tokenizer = Tokenizer(checkpoint)
+    encode = tokenizer.encode if arguments.raw else tokenizer.encode_chat
+    encoded = {line: encode(prompt) for line, prompt in prompts.items()}
+
+    print(f"Loading {checkpoint.name} on {device.name}: {device.description}", file=sys.stderr)
+    model = Model.load(checkpoint, device=device, dtype=arguments.dtype)
+    context = model.config.context_length
+    lengths = [min(len(ids) + arguments.max_tokens, context) for ids in encoded.values() if len(ids) < context] or [1]
+    engine = Engine(
+        model,
+        cache_tokens=arguments.cache_tokens or _cache_tokens(lengths, arguments.batch_size),
+        kv_dtype=arguments.kv_dtype,
+        max_running=min(arguments.batch_size, len(lengths)),
+    )
+    submit = partial(engine.add, max_tokens=arguments.max_tokens, sampling=sampling, stop_tokens=checkpoint.stop_tokens)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    if arguments.prompts is None:
+        return _stream_reply(engine, tokenizer, submit(encoded[1]))
+    return _write_replies(engine, tokenizer, submit, prompts, encoded)
+
+
+def _sampling(arguments: argparse.Namespace) -> Sampling:
+    values = {name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
+    given = {name: value for name, value in values.items() if value is not None}
+    return Sampling(**{"temperature": 1.0 if given else 0.0, **given}, repetition_penalty=arguments.repetition_penalty)
+
+
+def _read_prompts(path: str) -> dict[int, str]:
+    """The lines that are not blank, by line number."""
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InvalidInput(f"{path}, line {line}: expected UTF-8 text; save the file as UTF-8") from error
+    # Not splitlines, which also cuts at form feeds and at Unicode's separators.
+    prompts = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if not prompts:
+        raise InvalidInput(f"{path}: expected one prompt a line, got no prompt")
+    return prompts
+
+
+def _cache_tokens(lengths: list[int], batch_size: int) -> int:
+    """Enough for the longest batch, each with a part-filled page, within the cap; but always for the longest prompt."""
+    batch = sum(length + 15 for length in sorted(lengths)[-batch_size:])
+    return max(min(batch, _CACHE_TOKENS), *lengths)
+
+
+def _stream_reply(engine: Engine, tokenizer: Tokenizer, request: Generation) -> int:
+    start = time.perf_counter()
+    times: list[float] = []
+
+    def timed_tokens() -> Iterator[int]:
+        for token in engine.stream(request):
+            times.append(time.perf_counter())
+            yield token
+
+    for piece in tokenizer.stream(timed_tokens(), request.prompt):
+        print(piece, end="", flush=True)
+    print(flush=True)
+    summary = f"{len(request.prompt)} prompt tokens in {(times[0] if times else time.perf_counter()) - start:.2f} s"
+    summary += f"; {len(times)} new tokens"
+    if len(times) > 1:
+        summary += f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
+    print(summary, file=sys.stderr)
+    if request.finish_reason == "error":
+        print(f"baracuda: {_NO_TOKEN}", file=sys.stderr)
+    return int(request.finish_reason == "error")
+
+
+def _write_replies(
+    engine: Engine, tokenizer: Tokenizer, submit: Submit, prompts: dict[int, str], encoded: dict[int, list[int]]
+) -> int:
+    """A reply is written as soon as it and all before it have ended, so an interrupted run keeps those."""
+    unwritten: deque[tuple[int, Generation | str]] = deque()
+    for line, ids in encoded.items():
+        try:
+            unwritten.append((line, submit(ids)))
+        except InvalidInput as error:
+            unwritten.append((line, str(error)))
+    start, new_tokens, failures = time.perf_counter(), 0, 0
+    with progress_bar() as bar:
+        task = bar.add_task("prompts", total=len(prompts), completed=sum(isinstance(r, str) for _, r in unwritten))
+        while unwritten:
+            line, request = unwritten.popleft()
+            while isinstance(request, Generation) and request.finish_reason is None:
+                bar.advance(task, sum(advanced.finish_reason is not None for advanced in engine.step()))
+            if isinstance(request, str) or request.finish_reason == "error":
+                result = {"error": f"line {line}: {request if isinstance(request, str) else _NO_TOKEN}"}
+                print(f"baracuda: {result['error']}", file=sys.stderr)
+                failures += 1
+            else:
+                result = {"text": "".join(tokenizer.stream(request.tokens, request.prompt))}
+                new_tokens += len(request.tokens)
+            print(json.dumps({"prompt": prompts[line], **result}, ensure_ascii=False), flush=True)
+    speed = new_tokens / (time.perf_counter() - start)
+    answered = f"{len(prompts) - failures} of {len(prompts)} prompts answered"
+    print(f"{answered}; {new_tokens} new tokens at {speed:.1f} tokens/s", file=sys.stderr)
+    return int(failures > 0)

@@ -1,0 +1,55 @@
+"""Compile the kernels for a model's shapes ahead of its first request. No weights are downloaded."""
+
+import argparse
+import dataclasses
+import time
+
+import numpy as np
+
+from .. import backends
+from ..backends import Array
+from ..errors import InvalidInput
+from ..models import Checkpoint, Engine, Model, Sampling
+from ..models.model import Shape, model_dtype, row_blocks
+from .model_options import add_model_options
+from .terminal import progress_bar
+
+_SAMPLINGS = Sampling(), Sampling(temperature=1, repetition_penalty=2)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = backends.device(arguments.device)
+    if device.backend == "cpu":
+        raise InvalidInput("warm: expected a CUDA or wgpu device, got cpu, which compiles nothing")
+    config = Checkpoint(arguments.model).config
+    dtype, start = model_dtype(config, device, arguments.dtype), time.perf_counter()
+
+    def zeros(shapes: dict[str, Shape]) -> tuple[Array, ...]:
+        row = next(iter(shapes.values()))[1:]
+        blocks = row_blocks((sum(shape[0] for shape in shapes.values()), *row), dtype, device)
+        return tuple(device.zeros((rows.stop - rows.start, *row), dtype) for rows in blocks)
+
+    # Layers differ only by their window, so one of each kind reaches every kernel.
+    model = Model(dataclasses.replace(config, windows=tuple(set(config.windows))), zeros)
+    engine = Engine(model, kv_dtype=arguments.kv_dtype, max_running=arguments.batch_size)
+    longest = min(engine.scheduler.max_step_tokens, config.context_length - 2)
+    batches = [(size, 1) for size in _sizes(engine.scheduler.max_running)] + [(1, n) for n in _sizes(longest)]
+    rng = np.random.default_rng(0)
+    with progress_bar() as bar:
+        for size, length in bar.track(batches, description="step shapes"):
+            for sampling in _SAMPLINGS:
+                for prompt in rng.integers(0, config.vocab_size, (size, length)):
+                    engine.add(prompt, max_tokens=2, sampling=sampling)
+                while engine.has_work:
+                    engine.step()
+    print(f"{len(device.programs)} kernels are ready on {device.name} after {time.perf_counter() - start:.1f} s")
+    return 0
+
+
+def _sizes(most: int) -> list[int]:
+    """Kernels change their tiles at powers of two, so those sizes and the ones just past them reach every choice."""
+    return sorted({min(2**power + past, most) for power in range(most.bit_length() + 1) for past in (0, 1)})

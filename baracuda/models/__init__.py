@@ -1,0 +1,11 @@
+"""Llama-family models and a batching loop for them, built on the public API alone."""
+
+from .checkpoint import Checkpoint
+from .config import ModelConfig
+from .engine import Engine, Generation
+from .model import Model
+from .sampler import Sampling
+from .scoring import logits
+from .tokenizer import Tokenizer
+
+__all__ = ["Checkpoint", "Engine", "Generation", "Model", "ModelConfig", "Sampling", "Tokenizer", "logits"]

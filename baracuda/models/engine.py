@@ -1,0 +1,110 @@
+"""The batching loop: add requests at any time, and call `step` while there is work."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+import baracuda as bc
+from baracuda.layouts import whole_number
+
+from .forward import make_cache
+from .model import Model
+from .runner import StepRunner
+from .sampler import Generation, Sampling
+
+_GREEDY = Sampling()
+
+
+class Engine:
+    """Serves many requests from one model and one pool of `cache_tokens` tokens of KV.
+
+    A step holds up to `max_running` requests and `max_step_tokens` tokens; longer prompts go in chunks.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        cache_tokens: int = 16384,
+        kv_dtype: Any = None,
+        page_size: int = 16,
+        max_running: int = 64,
+        max_step_tokens: int | None = None,
+    ) -> None:
+        self.model = model
+        page_size = whole_number("Engine", "page_size", page_size, 1)
+        num_pages = -(-whole_number("Engine", "cache_tokens", cache_tokens, 1) // page_size)
+        self.cache = make_cache(model, num_pages, page_size, kv_dtype)
+        if max_step_tokens is None:
+            # Off CUDA, a short step keeps clear of the driver's watchdog and the binding limit.
+            max_step_tokens = 2048 if model.device.backend == "cuda" else 256
+        self.scheduler = bc.ContinuousBatchScheduler(
+            self.cache, max_step_tokens=max_step_tokens, max_running=max_running
+        )
+        self._runner = StepRunner(model, self.cache, self.scheduler.max_step_tokens, self.scheduler.max_running)
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work
+
+    def add(
+        self,
+        prompt: Any,
+        *,
+        max_tokens: int,
+        sampling: Sampling = _GREEDY,
+        stop_tokens: Iterable[int] = (),
+        priority: float = 0,
+        salt: str | bytes | None = None,
+    ) -> Generation:
+        """Queue a prompt of token ids. One that can never run raises InvalidInput, and the others are untouched.
+
+        A reply also ends where the model's context does. Only requests of the same `salt` share prefixes.
+        """
+        config = self.model.config
+        ids = config.checked_tokens("prompt", prompt, config.context_length - 1)
+        max_tokens = min(whole_number("prompt", "max_tokens", max_tokens, 1), config.context_length - len(ids))
+        if len(ids) + max_tokens - 1 > (capacity := self.cache.num_pages * self.cache.page_size):
+            raise bc.InvalidInput(
+                f"prompt: {len(ids)} tokens and a reply of up to {max_tokens} never fit a cache of {capacity} tokens"
+            )
+        request = Generation(ids.tolist(), sampling, frozenset(stop_tokens))
+        self.scheduler.add(request, ids, max_new_tokens=max_tokens, priority=priority, salt=salt)
+        return request
+
+    def cancel(self, request: Generation) -> None:
+        """End a request and free its pages. One that has already ended stays as it is."""
+        if request.finish_reason is None:
+            self.scheduler.cancel(request)
+            request.finish_reason = "cancelled"
+
+    def step(self) -> list[Generation]:
+        """Run one forward pass. Returns the requests that gained a token or ended."""
+        step = self.scheduler.schedule()
+        if not step:
+            return []
+        requests = cast(list[Generation], step.sample_ids)
+        try:
+            tokens = self._runner.run(step, requests)
+        except BaseException:
+            self.scheduler.rollback(step)
+            raise
+        self.scheduler.commit(step)
+        for request, token in zip(requests, tokens, strict=True):
+            if token < 0 or token in request.stop_tokens:
+                self.scheduler.complete(request)
+                request.finish_reason = "error" if token < 0 else "stop"
+            else:
+                request.tokens.append(token)
+                if self.scheduler.extend(request, token):
+                    request.finish_reason = "length"
+        return requests
+
+    def stream(self, request: Generation) -> Iterator[int]:
+        """Yield one request's tokens as they come, stepping the engine for it and for all the others."""
+        sent = 0
+        while sent < len(request.tokens) or (request.finish_reason is None and self.has_work):
+            if sent < len(request.tokens):
+                yield request.tokens[sent]
+                sent += 1
+            else:
+                self.step()

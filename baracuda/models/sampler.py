@@ -1,0 +1,120 @@
+"""Choosing each request's next token on the device, with that request's own settings."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+import baracuda as bc
+
+from .inputs import StepInputs
+
+_SETTING_TYPES = {"temperature": "f4", "top_k": "i4", "top_p": "f4", "min_p": "f4", "repetition_penalty": "f4"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """As in `bc.sample`; greedy by default. The penalty covers the prompt and the reply, as in transformers."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        # These reach the kernels in device arrays, which nothing validates.
+        for name, kind, is_valid, expected in (
+            ("temperature", Real, lambda x: 0 <= x < math.inf, "a finite number that is not negative"),
+            ("top_k", Integral, lambda x: -1 <= x < 2**31, "a count, or 0 for all"),
+            ("top_p", Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
+            ("min_p", Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
+            ("repetition_penalty", Real, lambda x: 0 < x < math.inf, "a finite number above 0"),
+            ("seed", Integral | None, lambda x: x is None or 0 <= x < 2**63, "from 0 to 2**63 - 1"),
+        ):
+            value = getattr(self, name)
+            if not (isinstance(value, kind) and is_valid(value)):
+                raise bc.InvalidInput(f"Sampling: expected {name} to be {expected}, got {value!r}")
+
+
+@dataclass(eq=False)
+class Generation:
+    """A request. `tokens` grows with each step, and leaves out the stop token; `finish_reason` is None until the end.
+
+    "error" means that the model gave no possible token, which is what an overflow in float16 leads to.
+    """
+
+    prompt: list[int]
+    sampling: Sampling
+    stop_tokens: frozenset[int]
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: Literal["stop", "length", "cancelled", "error"] | None = None
+    seed: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.seed = secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed
+
+
+class Needs(NamedTuple):
+    """Which kernels a step's requests need between them."""
+
+    draws: bool
+    penalties: bool
+
+
+class Sampler:
+    """`prepare` uploads a step's settings; `run` then uses device arrays only, so a graph can replay it."""
+
+    def __init__(self, device: bc.Device, max_rows: int, vocab_size: int) -> None:
+        self._inputs = StepInputs(device, max_rows, **_SETTING_TYPES, seed="i8", step="i4", count_row="i4")
+        self._ids = device.empty(max_rows, "int32")
+        # How often each token has occurred: a row for each request that has a penalty, kept from step to step.
+        self._counts = device.empty((max_rows, vocab_size), "int32")
+        self._count_rows: dict[Generation, int] = {}
+
+    def prepare(self, requests: Sequence[Generation]) -> Needs:
+        self._assign_count_rows([request for request in requests if request.sampling.repetition_penalty != 1])
+        needs = Needs(any(request.sampling.temperature for request in requests), bool(self._count_rows))
+        if any(needs):
+            self._inputs.upload(
+                **{name: [getattr(request.sampling, name) for request in requests] for name in _SETTING_TYPES},
+                seed=[request.seed for request in requests],
+                # A draw depends on the seed and the place in the reply alone: not on the batch, nor on pre-emption.
+                step=[len(request.tokens) for request in requests],
+                count_row=[self._count_rows.get(request, -1) for request in requests],
+            )
+        return needs
+
+    def run(self, logits: bc.Array, needs: Needs) -> None:
+        rows = len(logits)
+        ids, count_rows = self._ids[:rows], self._inputs.first(rows, "count_row")
+        if needs.penalties:
+            penalty = self._inputs.first(rows, "repetition_penalty")
+            bc.apply_penalties(logits, self._counts, repetition=penalty, rows=count_rows)
+        if needs.draws:
+            names = "temperature", "top_k", "top_p", "min_p", "seed", "step"
+            bc.sample(logits, **{name: self._inputs.first(rows, name) for name in names}, out=ids)
+        else:
+            bc.sample(logits, temperature=0, seed=0, out=ids)
+        if needs.penalties:
+            bc.count_tokens(self._counts, ids, rows=count_rows)
+
+    def read(self, rows: int) -> list[int]:
+        """The tokens that `run` chose; -1 where there was none."""
+        return list(self._ids[:rows].numpy().tolist())
+
+    def _assign_count_rows(self, requests: list[Generation]) -> None:
+        """A request that missed a step, by pre-emption for one, has lost its row and gets a fresh one."""
+        kept = {request: self._count_rows[request] for request in requests if request in self._count_rows}
+        if len(kept) < len(requests):
+            free = set(range(len(self._counts))).difference(kept.values())
+            for request in requests:
+                if request not in kept:
+                    row = kept[request] = free.pop()
+                    self._counts[row].set(np.bincount(request.prompt + request.tokens, minlength=self._counts.shape[1]))
+        self._count_rows = kept

@@ -1,0 +1,145 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from tiny_models import write_checkpoint
+
+from baracuda import conformance, models
+from baracuda.cli import check, main
+
+PROMPTS = ["Hello", " Привет, 世界 ", "one\u2028line"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def run(capsys):
+    return lambda *arguments: (main([str(argument) for argument in arguments]), *capsys.readouterr())
+
+
+@pytest.fixture
+def generate(run, folder):
+    return lambda *arguments: run("generate", "--model", folder, "--device", "cpu", "--max-tokens", 16, *arguments)
+
+
+@pytest.fixture
+def batch(generate, tmp_path):
+    def answer(content, *arguments):
+        (tmp_path / "prompts.txt").write_bytes(content)
+        status, out, err = generate("--prompts", tmp_path / "prompts.txt", *arguments)
+        return status, [json.loads(line) for line in out.split("\n")[:-1]], err
+
+    return answer
+
+
+def in_a_new_process(*arguments):
+    command = [sys.executable, "-m", "baracuda", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_generate_prints_the_continuation_only(generate, folder, device):
+    tokenizer = models.Tokenizer(models.Checkpoint(folder))
+    engine = models.Engine(models.Model.load(folder, device="cpu"), cache_tokens=64)
+    reply = "".join(tokenizer.stream(engine.stream(engine.add(tokenizer.encode("<s>Hello>"), max_tokens=16))))
+    status, out, err = generate("Hello", "--device", device.name)
+    assert (status, out) == (0, reply + "\n")
+    assert "16 new tokens" in err
+    assert generate("<s>Hello>", "--raw")[1] == out
+
+
+@pytest.mark.parametrize(
+    "flags", [("--temperature", 3), ("--top-k", 2), ("--top-p", 0.3), ("--min-p", 0.5), ("--repetition-penalty", 9)]
+)
+def test_each_sampling_flag_changes_the_reply(generate, flags):
+    seeded = "Hello", "--seed", 1, "--max-tokens", 60
+    assert generate(*seeded, *flags)[1] == generate(*seeded, *flags)[1] != generate(*seeded)[1]
+
+
+def test_kv_dtype_reaches_the_cache(generate):
+    long = "Hello", "--max-tokens", 100
+    assert generate(*long, "--kv-dtype", "float8_e5m2")[1] != generate(*long)[1]
+
+
+@pytest.mark.parametrize(
+    ("start", "between", "end"), [("", "\n", "\n"), ("\ufeff", "\r\n", "\r\n"), ("\n", "\n\n \t\n", ""), ("", "\r", "")]
+)
+def test_a_prompts_file_gives_each_prompt_its_own_reply(generate, batch, start, between, end):
+    expected = [{"prompt": prompt, "text": generate(prompt)[1][:-1]} for prompt in PROMPTS]
+    assert batch((start + between.join(PROMPTS) + end).encode())[:2] == (0, expected)
+
+
+def test_a_prompt_that_cannot_run_is_refused_by_line(batch):
+    status, rows, err = batch(b"first\n\n" + b"x" * 200 + b"\n" + b"y" * 60 + b"\nlast", "--cache-tokens", 64)
+    assert status == 1
+    assert [rows[0], rows[3]] == batch(b"first\nlast")[1]
+    assert rows[1]["error"].startswith("line 3:") and "context is 128" in rows[1]["error"]
+    assert rows[2]["error"].startswith("line 4:") and "cache of 64" in rows[2]["error"]
+    assert "2 of 4 prompts answered" in err
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"ok\ncaf\xe9", "line 2: expected UTF-8"), (b"\n \n", "no prompt")])
+def test_an_unreadable_prompts_file_is_refused(batch, content, message):
+    status, rows, err = batch(content)
+    assert (status, rows) == (2, []) and message in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("hi", "--top-p", 2), "top_p"),
+        (("hi", "--device", "tpu"), "'tpu'"),
+        (("hi", "--model", "./no/such/folder"), "neither a folder"),
+        (("--prompts", "no-such-file"), "no-such-file"),
+        (("x" * 200,), "context is 128"),
+        (("", "--raw"), "got 0"),
+        (("caf\udce9",), "Unicode"),
+    ],
+)
+def test_generate_refuses_with_a_message(generate, arguments, message):
+    status, out, err = generate(*arguments)
+    assert (status, out) == (2, "") and message in err
+
+
+def test_devices_explains_a_missing_backend(run):
+    status, out, _ = run("devices")
+    assert status == 0
+    assert all(any(line.startswith(name) for line in out.splitlines()) for name in ("cuda", "wgpu", "cpu"))
+
+
+def test_check_runs_the_chosen_cases_in_workers(run, tmp_path):
+    report = tmp_path / "report.json"
+    status, out, _ = run("check", "--device", "cpu", "--only", "dense/rope*", "--jobs", 2, "--json", report)
+    assert status == 0 and "3 of 3 cases passed" in out
+    names = run("check", "--only", "dense/rope*", "--list")[1].split()
+    assert [(row["name"], row["passed"]) for row in json.loads(report.read_text())] == [(n, True) for n in names]
+    assert run("check", "--only", "typo/*")[0] == 2
+
+
+def test_check_fails_on_a_miss_or_a_disagreement(run, wgpu, monkeypatch):
+    def wrong_on_cpu(device):
+        yield conformance.Comparison("sum", np.float32([1 + (device.name == "cpu")]), [1.0], [1.0])
+
+    monkeypatch.setattr(check, "_cases", lambda: {"planted/a": conformance.Case("planted/a", wrong_on_cpu)})
+    status, out, _ = run("check", "--device", "cpu")
+    assert status == 1 and "MISS planted/a" in out
+    assert run("check", "--device", "wgpu")[0] == 0
+    assert run("check", "--device", "wgpu", "--against", "cpu")[0] == 1
+    assert run("check", "--device", "cpu", "--against", "cpu")[0] == 0
+
+
+def test_source_prints_a_kernel(gpu):
+    out = in_a_new_process("source", "dense/rope-bf16*", "--kernel", "dense_*", "--device", gpu.name)
+    assert out.count("// ---- dense_rope") and ("__global__" if gpu.backend == "cuda" else "@compute") in out
+
+
+def test_nothing_is_compiled_after_warm(run, batch, folder, gpu):
+    assert run("warm", "--model", folder, "--device", gpu.name, "--batch-size", 4)[0] == 0
+    compiled = len(gpu.programs)
+    prompts = "\n".join("shared start, " * repeats + "end" for repeats in (0, 1, 3, 5, 7, 7))
+    assert batch(prompts.encode(), "--device", gpu.name, "--batch-size", 4, "--top-k", 5)[0] == 0
+    assert len(gpu.programs) == compiled

@@ -1,0 +1,121 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from tiny_models import CONFIG, finish, write_checkpoint
+
+import baracuda as bc
+from baracuda import models
+from baracuda.cli.model_options import DEFAULT_MODEL
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+FAMILIES = {
+    "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
+    "llama-biases": ("Llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}}),
+    "mistral": ("Mistral", {"sliding_window": 7}),
+    "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen3": ("Qwen3", {"head_dim": 16, "hidden_size": 48}),
+}
+IDS = np.random.default_rng(0).integers(0, CONFIG["vocab_size"], 40)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def saved(request, tmp_path_factory):
+    """A sharded checkpoint that transformers wrote, and transformers' logits for IDS."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    family, options = FAMILIES[request.param]
+    shape = {name: value for name, value in CONFIG.items() if name not in ("architectures", "model_type")}
+    torch.manual_seed(0)
+    peer = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**shape | options))
+    folder = tmp_path_factory.mktemp(request.param)
+    with torch.no_grad():
+        # The initial biases and norms are 0 and 1, which would hide a missing one.
+        for parameter in peer.parameters():
+            parameter.add_(0.2 * torch.randn_like(parameter))
+        peer.save_pretrained(folder, max_shard_size="40KB")
+        return folder, peer.eval()(torch.tensor(IDS)[None]).logits[0].numpy()
+
+
+def test_logits_equal_transformers(saved, device):
+    folder, expected = saved
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    got = models.logits(models.Model.load(folder, device=device, dtype="float32"), IDS, chunk=13)
+    np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+def test_rope_options_are_read_from_either_place():
+    older = {name: value for name, value in LLAMA3_ROPE.items() if name != "rope_theta"}
+    read = models.ModelConfig.from_dict
+    assert read(CONFIG | {"rope_theta": 100.0, "rope_scaling": older}) == read(CONFIG | {"rope_parameters": LLAMA3_ROPE})
+
+
+@pytest.mark.parametrize(("dtype", "kv_dtype", "tolerance"), [("bf16", None, 0.05), ("f16", "int8", 0.05), ("f32", "fp8", 0.2)])
+def test_narrow_types_stay_near_float32(tmp_path, device, dtype, kv_dtype, tolerance):
+    exact = models.logits(models.Model.load(write_checkpoint(tmp_path), device="cpu"), IDS)
+    got = models.logits(models.Model.load(tmp_path, device=device, dtype=dtype), IDS, kv_dtype=kv_dtype)
+    assert 1e-4 < np.linalg.norm(got - exact) / np.linalg.norm(exact) < tolerance
+
+
+def test_weights_beyond_the_binding_limit_are_split(tmp_path, floor, monkeypatch):
+    write_checkpoint(tmp_path, intermediate_size=104, mlp_bias=True)
+    exact = models.logits(models.Model.load(tmp_path, device="cpu"), IDS)
+    with monkeypatch.context() as patch:
+        patch.setattr(floor, "limits", dataclasses.replace(floor.limits, binding_bytes=128 * 32 * 4))
+        model = models.Model.load(tmp_path, device=floor)
+    assert (len(model.embedding), len(model.head.blocks), len(model.layers[0].gate_up.blocks)) == (3, 3, 2)
+    np.testing.assert_allclose(models.logits(model, IDS), exact, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, bc.Unsupported, "GPT2LMHeadModel"),
+        ({"hidden_act": "gelu"}, bc.Unsupported, "hidden_act"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, bc.Unsupported, "yarn"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, bc.Unsupported, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, bc.Unsupported, "quantization_config"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, bc.InvalidInput, "original_max_position_embeddings"),
+        ({"intermediate_size": 64}, bc.InvalidInput, "gate_proj.weight the shape"),
+        ({"num_hidden_layers": 3}, bc.InvalidInput, "model.layers.2"),
+    ],
+)
+def test_unsupported_or_wrong_config_is_refused_by_name(tmp_path, change, error, message):
+    (write_checkpoint(tmp_path) / "config.json").write_text(json.dumps(CONFIG | change))
+    with pytest.raises(error, match=message):
+        models.Model.load(tmp_path, device="cpu")
+
+
+def test_a_cut_download_is_named(tmp_path):
+    weights = write_checkpoint(tmp_path) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(bc.InvalidInput, match=r"cannot read model\.safetensors"):
+        models.Model.load(tmp_path, device="cpu")
+
+
+def test_streamed_text_comes_in_whole_characters(tmp_path):
+    tokenizer = models.Tokenizer(models.Checkpoint(write_checkpoint(tmp_path)))
+    assert list(tokenizer.stream(tokenizer.encode("é世!"), tokenizer.encode_chat("hi"))) == ["é", "世", "!"]
+    assert tokenizer.encode_chat("hi") == tokenizer.encode("<s>hi>")
+
+
+def test_the_real_model_says_what_it_says_in_transformers(device):
+    try:
+        checkpoint = models.Checkpoint(DEFAULT_MODEL)
+    except bc.InvalidInput as error:
+        pytest.skip(str(error))
+    engine = models.Engine(models.Model.load(checkpoint, device=device, dtype="float32"), cache_tokens=128)
+    request = engine.add(models.Tokenizer(checkpoint).encode_chat("Why is the sky blue?"), max_tokens=32)
+    finish(engine)
+    # transformers 5.17, float32, greedy: "The sky is blue because of a process called Rayleigh scattering. ..."
+    assert request.tokens == [
+        504, 6376, 314, 4461, 975, 282, 253, 980, 1217, 13739, 43464, 24484, 30, 669, 314, 260,
+        24484, 282, 1420, 411, 5383, 5469, 281, 260, 5264, 28, 4170, 9004, 284, 4983, 6756, 30,
+    ]  # fmt: skip

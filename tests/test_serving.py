@@ -1,0 +1,162 @@
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tiny_models import assert_greedy, finish, write_checkpoint
+
+import baracuda as bc
+from baracuda import models
+from baracuda.models import Engine, Sampling
+
+PROMPT = list(range(10, 19))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def model(folder, device):
+    return models.Model.load(folder, device=device)
+
+
+@pytest.fixture
+def host_model(folder):
+    return models.Model.load(folder, device="cpu")
+
+
+def small_engine(model, **options):
+    return Engine(model, **{"cache_tokens": 160, "page_size": 4, "max_running": 8, "max_step_tokens": 32, **options})
+
+
+def alone(model, prompt, **options):
+    engine = small_engine(model)
+    return list(engine.stream(engine.add(prompt, **options)))
+
+
+def test_200_requests_through_a_small_pool(model, host_model):
+    rng, engine = np.random.default_rng(0), small_engine(model)
+    prefixes = [[], *rng.integers(0, 256, (2, 24)).tolist()]
+    limits = rng.integers(1, 20, 200).tolist()
+    requests = [
+        engine.add(prefixes[i % 3] + rng.integers(0, 256, rng.integers(1, 40)).tolist(), max_tokens=limit)
+        for i, limit in enumerate(limits)
+    ]
+    moved = 0
+    while engine.has_work:
+        engine.step()
+        moved += engine.cache.defragment(max_pages=2).pages_moved
+    counts = engine.scheduler.counts()
+    assert min(counts.preemptions, counts.cached_tokens, moved) > 0
+    assert engine.cache.stats().free_pages == engine.cache.stats().total_pages
+    for request, limit in zip(requests, limits, strict=True):
+        assert (len(request.tokens), request.finish_reason) == (limit, "length")
+        assert_greedy(host_model, request)
+
+
+def test_a_request_samples_the_same_alone_and_when_pre_empted_in_a_batch(model):
+    settings = [
+        Sampling(),
+        Sampling(temperature=1.5, seed=2**40),
+        Sampling(temperature=1, top_k=20, top_p=0.9, min_p=0.01, repetition_penalty=1.5, seed=1),
+        Sampling(repetition_penalty=3),
+    ]
+    engine = small_engine(model, cache_tokens=48)
+    requests = [engine.add(PROMPT, max_tokens=16, sampling=sampling) for sampling in settings]
+    finish(engine)
+    assert engine.scheduler.counts().preemptions
+    assert [r.tokens for r in requests] == [alone(model, PROMPT, max_tokens=16, sampling=s) for s in settings]
+    assert len({tuple(request.tokens) for request in requests}) == len(settings)
+
+
+def test_the_penalty_covers_the_prompt_and_the_reply(model, host_model):
+    prompt = list(range(0, 256, 4))
+    tokens = alone(model, prompt, max_tokens=30, sampling=Sampling(repetition_penalty=2))
+    logits = models.logits(host_model, prompt + tokens[:-1])[len(prompt) - 1 :]
+    for i, row in enumerate(logits):
+        seen = prompt + tokens[:i]
+        row[seen] = np.where(row[seen] > 0, row[seen] / 2, row[seen] * 2)
+    assert logits.argmax(axis=1).tolist() == tokens
+
+
+def test_the_ways_a_request_ends(host_model):
+    reply, engine = alone(host_model, PROMPT, max_tokens=8), small_engine(host_model, cache_tokens=256)
+    stopped = engine.add(PROMPT, max_tokens=8, stop_tokens=[reply[5]])
+    cancelled, unstarted = engine.add(PROMPT, max_tokens=8), engine.add(PROMPT, max_tokens=8)
+    at_the_context = engine.add([1] * 126, max_tokens=50)
+    engine.cancel(unstarted)
+    engine.step()
+    engine.cancel(cancelled)
+    finish(engine)
+    engine.cancel(stopped)
+    assert (stopped.finish_reason, stopped.tokens) == ("stop", reply[: reply.index(reply[5])])
+    assert (cancelled.finish_reason, cancelled.tokens, unstarted.tokens) == ("cancelled", reply[:1], [])
+    assert (at_the_context.finish_reason, len(at_the_context.tokens)) == ("length", 2)
+    assert engine.cache.stats().used_pages == 0
+
+
+def test_nan_ends_only_the_request_that_meets_it(model):
+    reply = alone(model, PROMPT, max_tokens=4)
+    model.embedding[0][257].set(np.nan)
+    engine = small_engine(model)
+    broken, sound = engine.add([1, 257], max_tokens=4), engine.add(PROMPT, max_tokens=4)
+    finish(engine)
+    assert (broken.finish_reason, broken.tokens, sound.tokens) == ("error", [], reply)
+
+
+def test_an_interrupted_step_loses_nothing(host_model, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    engine = small_engine(host_model)
+    request = engine.add(PROMPT, max_tokens=6)
+    engine.step()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(bc, "sample", interrupt)
+        engine.step()
+    assert list(engine.stream(request)) == alone(host_model, PROMPT, max_tokens=6)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "max_tokens", "message"),
+    [
+        ([], 1, "from 1 to 127 tokens"),
+        ([1] * 128, 1, "context is 128"),
+        ([258], 1, "ids from 0 to 257"),
+        ("text", 1, "list of token ids"),
+        ([1], 0, "max_tokens"),
+        ([1] * 60, 6, "never fit a cache of 64"),
+    ],
+)
+def test_a_request_that_cannot_run_is_refused(host_model, prompt, max_tokens, message):
+    engine = small_engine(host_model, cache_tokens=64)
+    with pytest.raises(bc.InvalidInput, match=message):
+        engine.add(prompt, max_tokens=max_tokens)
+    assert not engine.has_work
+
+
+@pytest.mark.parametrize("setting", [{"temperature": -1}, {"top_p": 0}, {"top_k": 1.5}, {"min_p": np.nan}, {"seed": -1}])
+def test_bad_sampling_is_refused(setting):
+    with pytest.raises(bc.InvalidInput, match=next(iter(setting))):
+        Sampling(**setting)
+
+
+def test_a_decode_step_is_one_submit(folder, wgpu):
+    engine = small_engine(models.Model.load(folder, device=wgpu))
+    for seed in range(3):
+        engine.add(PROMPT, max_tokens=9, sampling=Sampling(temperature=1, repetition_penalty=1.1, seed=seed))
+    engine.step()
+    before = wgpu.submits
+    for _ in range(8):
+        assert len(engine.step()) == 3
+    assert wgpu.submits - before == 8
+
+
+@pytest.mark.parametrize("example", sorted((Path(__file__).parents[1] / "examples").glob("*.py")), ids=lambda p: p.stem)
+def test_example(example, folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(example), str(folder)])
+    runpy.run_path(str(example), run_name="__main__")
+    assert capsys.readouterr().out
