@@ -47,7 +47,7 @@ def test_generate_prints_the_continuation_only(generate, folder, device):
     engine = models.Engine(models.Model.load(folder, device="cpu"), cache_tokens=64)
     reply = "".join(tokenizer.stream(engine.stream(engine.add(tokenizer.encode("<s>Hello>"), max_tokens=16))))
     status, out, err = generate("Hello", "--device", device.name)
-    assert (status, out) == (0, reply + "\n")
+    assert (status, out) == (0, reply)
     assert "16 new tokens" in err
     assert generate("<s>Hello>", "--raw")[1] == out
 
@@ -69,7 +69,7 @@ def test_kv_dtype_reaches_the_cache(generate):
     ("start", "between", "end"), [("", "\n", "\n"), ("\ufeff", "\r\n", "\r\n"), ("\n", "\n\n \t\n", ""), ("", "\r", "")]
 )
 def test_a_prompts_file_gives_each_prompt_its_own_reply(generate, batch, start, between, end):
-    expected = [{"prompt": prompt, "text": generate(prompt)[1][:-1]} for prompt in PROMPTS]
+    expected = [{"prompt": prompt, "text": generate(prompt)[1]} for prompt in PROMPTS]
     assert batch((start + between.join(PROMPTS) + end).encode())[:2] == (0, expected)
 
 

@@ -45,6 +45,7 @@ TABLE = np.ones((3, 4), np.float32)
         ("rope", (X, [0, 3], TABLE), {}, "positions from 0 to 2"),
         ("rope", (X[..., :3], [0, 1], TABLE), {}, "even D"),
         ("silu_gate", (X, X.astype(np.float16)), {}, "shape and dtype"),
+        ("cast", (X, "int8"), {}, "got int8"),
     ],
 )
 def test_bad_input_is_refused(device, op, arguments, options, message):

@@ -1,8 +1,11 @@
 import dataclasses
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
+import real_slice
 from tiny_models import CONFIG, finish, write_checkpoint
 
 import baracuda as bc
@@ -19,7 +22,14 @@ LLAMA3_ROPE = {
 }
 FAMILIES = {
     "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
-    "llama-biases": ("Llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}}),
+    "llama-biases": (
+        "Llama",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0},
+        },
+    ),
     "mistral": ("Mistral", {"sliding_window": 7}),
     "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 16, "hidden_size": 48}),
@@ -54,10 +64,15 @@ def test_logits_equal_transformers(saved, device):
 def test_rope_options_are_read_from_either_place():
     older = {name: value for name, value in LLAMA3_ROPE.items() if name != "rope_theta"}
     read = models.ModelConfig.from_dict
-    assert read(CONFIG | {"rope_theta": 100.0, "rope_scaling": older}) == read(CONFIG | {"rope_parameters": LLAMA3_ROPE})
+    assert read(CONFIG | {"rope_theta": 100.0, "rope_scaling": older}) == read(
+        CONFIG | {"rope_parameters": LLAMA3_ROPE}
+    )
 
 
-@pytest.mark.parametrize(("dtype", "kv_dtype", "tolerance"), [("bf16", None, 0.05), ("f16", "int8", 0.05), ("f32", "fp8", 0.2)])
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype", "tolerance"),
+    [("bf16", None, 0.05), ("f16", "int8", 0.05), ("f32", "fp8", 0.2), ("f32", "f16", 0.01)],
+)
 def test_narrow_types_stay_near_float32(tmp_path, device, dtype, kv_dtype, tolerance):
     exact = models.logits(models.Model.load(write_checkpoint(tmp_path), device="cpu"), IDS)
     got = models.logits(models.Model.load(tmp_path, device=device, dtype=dtype), IDS, kv_dtype=kv_dtype)
@@ -106,11 +121,40 @@ def test_streamed_text_comes_in_whole_characters(tmp_path):
     assert tokenizer.encode_chat("hi") == tokenizer.encode("<s>hi>")
 
 
-def test_the_real_model_says_what_it_says_in_transformers(device):
+@pytest.fixture(scope="module")
+def checkpoint():
     try:
-        checkpoint = models.Checkpoint(DEFAULT_MODEL)
+        real = models.Checkpoint(DEFAULT_MODEL)
+        real.tensor("model.norm.weight", (real.config.hidden_size,))
     except bc.InvalidInput as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(str(error))
+    return real
+
+
+@pytest.fixture(scope="module")
+def slice_folder(request, tmp_path_factory):
+    if given := os.environ.get("BARACUDA_TEST_SLICE"):
+        return Path(given)
+    pytest.importorskip("transformers")
+    request.getfixturevalue("checkpoint")
+    return real_slice.cut(tmp_path_factory.mktemp("slice"))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
+def test_real_weights_give_transformers_logits(slice_folder, device, dtype, tolerance):
+    model, expected = (
+        models.Model.load(slice_folder, device=device, dtype=dtype),
+        np.load(slice_folder / "expected.npz"),
+    )
+    # The last token is a chunk of its own, which takes the decode kernels.
+    got = models.logits(model, expected["ids"], chunk=real_slice.TOKENS - 1)
+    errors = np.linalg.norm(got - expected["logits"], axis=1) / np.linalg.norm(expected["logits"], axis=1)
+    assert errors.max() < tolerance
+
+
+def test_the_real_model_says_what_it_says_in_transformers(checkpoint, device):
     engine = models.Engine(models.Model.load(checkpoint, device=device, dtype="float32"), cache_tokens=128)
     request = engine.add(models.Tokenizer(checkpoint).encode_chat("Why is the sky blue?"), max_tokens=32)
     finish(engine)

@@ -9,6 +9,7 @@ from tiny_models import assert_greedy, finish, write_checkpoint
 import baracuda as bc
 from baracuda import models
 from baracuda.models import Engine, Sampling
+from benchmarks import soak
 
 PROMPT = list(range(10, 19))
 
@@ -112,12 +113,13 @@ def test_an_interrupted_step_loses_nothing(host_model, monkeypatch):
         raise KeyboardInterrupt
 
     engine = small_engine(host_model)
-    request = engine.add(PROMPT, max_tokens=6)
+    options = {"max_tokens": 30, "sampling": Sampling(repetition_penalty=9)}
+    request = engine.add(PROMPT, **options)
     engine.step()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(bc, "sample", interrupt)
+        patch.setattr(bc.Array, "numpy", interrupt)
         engine.step()
-    assert list(engine.stream(request)) == alone(host_model, PROMPT, max_tokens=6)
+    assert list(engine.stream(request)) == alone(host_model, PROMPT, **options)
 
 
 @pytest.mark.parametrize(
@@ -138,10 +140,42 @@ def test_a_request_that_cannot_run_is_refused(host_model, prompt, max_tokens, me
     assert not engine.has_work
 
 
-@pytest.mark.parametrize("setting", [{"temperature": -1}, {"top_p": 0}, {"top_k": 1.5}, {"min_p": np.nan}, {"seed": -1}])
+@pytest.mark.parametrize(
+    "setting", [{"temperature": -1}, {"top_p": 0}, {"top_k": 1.5}, {"min_p": np.nan}, {"seed": -1}]
+)
 def test_bad_sampling_is_refused(setting):
     with pytest.raises(bc.InvalidInput, match=next(iter(setting))):
         Sampling(**setting)
+
+
+def test_a_batch_whose_logits_cannot_be_bound_is_refused(folder, floor):
+    with pytest.raises(bc.Unsupported, match="at most 130055 can run"):
+        Engine(models.Model.load(folder, device=floor), max_running=200_000)
+
+
+def test_a_long_shared_prefix_is_read_once(tmp_path, device, monkeypatch):
+    write_checkpoint(tmp_path, max_position_embeddings=512)
+    engine = Engine(models.Model.load(tmp_path, device=device), cache_tokens=1024)
+    prefix, levels, update = np.random.default_rng(0).integers(0, 256, 290).tolist(), [], bc.AttentionPlan.update
+
+    def noting_levels(plan, *arguments):
+        update(plan, *arguments)
+        levels.append(plan.info.configuration["shared_prefixes"])
+
+    engine.add(prefix, max_tokens=1)
+    finish(engine)
+    monkeypatch.setattr(bc.AttentionPlan, "update", noting_levels)
+    requests = [engine.add(prefix + [i] * (i + 1), max_tokens=5) for i in range(6)]
+    finish(engine)
+    assert levels and set(levels) == {1}
+    for request in requests[::5]:
+        assert_greedy(models.Model.load(tmp_path, device="cpu"), request)
+
+
+def test_a_steady_stream_of_requests_holds_no_more_memory(folder, gpu):
+    first, *_, last = soak.readings(models.Model.load(folder, device=gpu), steps=300, every=150)
+    assert last.device_bytes <= first.device_bytes
+    assert last.python_objects < first.python_objects + 500
 
 
 def test_a_decode_step_is_one_submit(folder, wgpu):

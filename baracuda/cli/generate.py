@@ -104,12 +104,11 @@ def _stream_reply(engine: Engine, tokenizer: Tokenizer, request: Generation) -> 
 
     for piece in tokenizer.stream(timed_tokens(), request.prompt):
         print(piece, end="", flush=True)
-    print(flush=True)
     summary = f"{len(request.prompt)} prompt tokens in {(times[0] if times else time.perf_counter()) - start:.2f} s"
     summary += f"; {len(times)} new tokens"
     if len(times) > 1:
         summary += f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
-    print(summary, file=sys.stderr)
+    print(f"\n{summary}", file=sys.stderr)
     if request.finish_reason == "error":
         print(f"baracuda: {_NO_TOKEN}", file=sys.stderr)
     return int(request.finish_reason == "error")

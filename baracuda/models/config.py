@@ -70,6 +70,8 @@ class ModelConfig:
             return cls._read(architecture.removesuffix("ForCausalLM"), raw)
         except KeyError as missing:
             raise InvalidInput(f"model: expected {missing} in config.json") from None
+        except (TypeError, ZeroDivisionError) as error:
+            raise InvalidInput(f"model: expected positive numbers for the sizes in config.json: {error}") from error
 
     @classmethod
     def _read(cls, family: str, raw: Mapping[str, Any]) -> "ModelConfig":

@@ -33,6 +33,12 @@ class Engine:
         self.model = model
         page_size = whole_number("Engine", "page_size", page_size, 1)
         num_pages = -(-whole_number("Engine", "cache_tokens", cache_tokens, 1) // page_size)
+        limit, row_bytes = model.device.limits.binding_bytes, 4 * model.config.vocab_size
+        if whole_number("Engine", "max_running", max_running, 1) * row_bytes > limit:
+            raise bc.Unsupported(
+                f"Engine: the logits of {max_running} requests are beyond the binding limit of {model.device.name}, "
+                f"{limit} bytes; at most {limit // row_bytes} can run at once"
+            )
         self.cache = make_cache(model, num_pages, page_size, kv_dtype)
         if max_step_tokens is None:
             # Off CUDA, a short step keeps clear of the driver's watchdog and the binding limit.

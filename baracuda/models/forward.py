@@ -1,8 +1,10 @@
 """The forward pass over a packed batch of tokens. It allocates no activations, so a graph can replay it."""
 
+from functools import partial
 from typing import Any
 
 import baracuda as bc
+from baracuda import dtypes
 
 from .inputs import StepInputs
 from .model import Model
@@ -40,9 +42,14 @@ class ForwardPass:
             (config.intermediate_size,),
         ]
         self._activations = [device.empty((max_tokens, *shape), model.dtype) for shape in shapes]
+        # Attention reads 8-bit KV with any queries, but a float type only with queries of that type.
+        self._attention_dtype = cache.dtype if cache.dtype in dtypes.FLOATS else model.dtype
+        casts = 0 if self._attention_dtype == model.dtype else 2
+        heads = (max_tokens, config.num_heads, config.head_dim)
+        self._cast_heads = [device.empty(heads, self._attention_dtype) for _ in range(casts)]
         self._logits = device.empty((max_rows, config.vocab_size), "float32")
 
-    def plan(self, table: bc.PageTable, q_lens: Any, **capacities: int) -> Plans:
+    def plan(self, table: bc.PageTable, q_lens: Any, cascade: bool = False, **capacities: int) -> Plans:
         config = self.model.config
         return {
             window: bc.AttentionPlan(
@@ -51,12 +58,12 @@ class ForwardPass:
                 num_heads=config.num_heads,
                 num_kv_heads=config.num_kv_heads,
                 head_dim=config.head_dim,
-                dtype=self.model.dtype,
+                dtype=self._attention_dtype,
                 kv_dtype=self.cache.dtype,
                 device=self.model.device,
                 causal=True,
                 window_left=window,
-                cascade=window is None,
+                cascade=cascade and window is None,
                 **capacities,
             )
             for window in dict.fromkeys(config.windows)
@@ -83,9 +90,7 @@ class ForwardPass:
                 bc.dense.rms_norm(k, layer.k_norm, eps=eps, out=k)
             bc.dense.rope(qk, positions, self._rope_table, out=qk)
             cache.write(index, slots, k, v)
-            k_scale, v_scale = cache.scales(index)
-            plan = plans[config.windows[index]]
-            plan.run(q, *cache.pages(index), out=attended_heads, k_scale=k_scale, v_scale=v_scale)
+            self._attend(plans[config.windows[index]], index, q, attended_heads)
             layer.output(attended, update)
             bc.dense.rms_norm(update, layer.mlp_norm, eps=eps, residual=residual, out=normed)
 
@@ -98,3 +103,13 @@ class ForwardPass:
         if rows:
             model.head(bc.dense.embedding(self.inputs.first(rows, "rows"), normed, out=update[:rows]), logits)
         return logits
+
+    def _attend(self, plan: bc.AttentionPlan, layer: int, q: bc.Array, out: bc.Array) -> None:
+        k_scale, v_scale = self.cache.scales(layer)
+        attend = partial(plan.run, k_scale=k_scale, v_scale=v_scale)
+        if self._cast_heads:
+            cast_q, cast_out = (array[: len(q)] for array in self._cast_heads)
+            attend(bc.dense.cast(q, cast_q.dtype, out=cast_q), *self.cache.pages(layer), out=cast_out)
+            bc.dense.cast(cast_out, out.dtype, out=out)
+        else:
+            attend(q, *self.cache.pages(layer), out=out)

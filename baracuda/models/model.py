@@ -32,7 +32,7 @@ class Linear:
         first = 0
         for block in self.blocks:
             columns = slice(first, first + len(block))
-            bc.dense.linear(x, block, None if self.bias is None else self.bias[columns], out=out[:, columns])
+            bc.dense.linear(x, block, bias=None if self.bias is None else self.bias[columns], out=out[:, columns])
             first += len(block)
 
 

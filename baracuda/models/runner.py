@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 import baracuda as bc
 from baracuda.backends import Graph
@@ -11,9 +14,19 @@ from .forward import ForwardPass, Plans
 from .model import Model
 from .sampler import Generation, Needs, Sampler
 
+# Cascade adds a launch to each layer, so a step uses it only if it saves this many reads of a prefix this long.
+_CASCADE_READS, _CASCADE_TOKENS = 4, 256
+
+
+class _Kind(NamedTuple):
+    """Steps of one kind share their plans. A decode batch is padded to `decode_size`, which is 0 for other steps."""
+
+    decode_size: int
+    cascade: bool
+
 
 class StepRunner:
-    """Decode batches are padded to a power of two, and each such size has its own plans and graphs."""
+    """Owns the buffers, plans and graphs with which steps of up to this size are computed."""
 
     def __init__(self, model: Model, cache: bc.PagedKVCache, max_tokens: int, max_requests: int) -> None:
         self._device = model.device
@@ -21,8 +34,8 @@ class StepRunner:
         self._forward = ForwardPass(model, cache, max_tokens, max_requests)
         self._sampler = Sampler(model.device, max_requests, model.config.vocab_size)
         self._pages_a_request = -(-self._forward.max_length // cache.page_size)
-        self._plans: dict[int | None, Plans] = {}
-        self._graphs: dict[tuple[int, Needs], Graph] = {}
+        self._plans: dict[_Kind, Plans] = {}
+        self._graphs: dict[tuple[_Kind, Needs], Graph] = {}
 
     def run(self, step: Step, sampling: Sequence[Generation]) -> list[int]:
         """Compute the step's tokens, and return the next token of each request that is `sampling`."""
@@ -30,14 +43,15 @@ class StepRunner:
             tokens=step.tokens, positions=step.positions, slots=step.slots, rows=step.sample_rows
         )
         needs = self._sampler.prepare(sampling)
-        if len(step.tokens) == len(step) and self._device.backend != "cpu":
-            size = min(1 << (len(step) - 1).bit_length(), self._max_requests)
-            plans = self._updated_plans(step, size)
-            if (size, needs) not in self._graphs:
-                self._graphs[size, needs] = self._device.capture(partial(self._launch, plans, size, size, needs))
-            self._graphs[size, needs].replay()
+        replays = len(step.tokens) == len(step) and self._device.backend != "cpu"
+        size = min(1 << (len(step) - 1).bit_length(), self._max_requests) if replays else 0
+        kind = _Kind(size, _shares_a_prefix(step.table))
+        plans = self._updated_plans(step, kind)
+        if replays:
+            if (kind, needs) not in self._graphs:
+                self._graphs[kind, needs] = self._device.capture(partial(self._launch, plans, size, size, needs))
+            self._graphs[kind, needs].replay()
         else:
-            plans = self._updated_plans(step, None)
             with self._device.batch():
                 self._launch(plans, len(step.tokens), len(sampling), needs)
         return self._sampler.read(len(sampling))
@@ -47,14 +61,21 @@ class StepRunner:
         if rows:
             self._sampler.run(logits, needs)
 
-    def _updated_plans(self, step: Step, size: int | None) -> Plans:
-        """Capacities keep the graphs of a decode `size` valid; the plans of other steps grow as they need."""
-        if size in self._plans:
-            for plan in self._plans[size].values():
+    def _updated_plans(self, step: Step, kind: _Kind) -> Plans:
+        """Capacities keep the graphs of a decode size valid; the plans of other steps grow as they need."""
+        if kind in self._plans:
+            for plan in self._plans[kind].values():
                 plan.update(step.table, step.q_lens)
-        elif size is None:
-            self._plans[size] = self._forward.plan(step.table, step.q_lens)
         else:
+            size = kind.decode_size
             capacities = {"max_seqs": size, "max_q_tokens": size, "max_pages": size * self._pages_a_request}
-            self._plans[size] = self._forward.plan(step.table, step.q_lens, **capacities)
-        return self._plans[size]
+            self._plans[kind] = self._forward.plan(step.table, step.q_lens, kind.cascade, **capacities if size else {})
+        return self._plans[kind]
+
+
+def _shares_a_prefix(table: bc.PageTable) -> bool:
+    """Requests that have one page in common have all the pages before it in common too."""
+    if len(table) <= _CASCADE_READS:
+        return False
+    pages = table.indices[table.indptr[:-1][table.lengths > _CASCADE_TOKENS] + _CASCADE_TOKENS // table.page_size]
+    return len(pages) - len(np.unique(pages)) >= _CASCADE_READS

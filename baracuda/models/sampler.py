@@ -76,6 +76,7 @@ class Sampler:
         # How often each token has occurred: a row for each request that has a penalty, kept from step to step.
         self._counts = device.empty((max_rows, vocab_size), "int32")
         self._count_rows: dict[Generation, int] = {}
+        self._counted: dict[Generation, int] = {}
 
     def prepare(self, requests: Sequence[Generation]) -> Needs:
         self._assign_count_rows([request for request in requests if request.sampling.repetition_penalty != 1])
@@ -109,12 +110,13 @@ class Sampler:
         return list(self._ids[:rows].numpy().tolist())
 
     def _assign_count_rows(self, requests: list[Generation]) -> None:
-        """A request that missed a step, by pre-emption for one, has lost its row and gets a fresh one."""
-        kept = {request: self._count_rows[request] for request in requests if request in self._count_rows}
+        """A request keeps its row if the last step gave it a token; after any other history it is counted afresh."""
+        kept = {r: self._count_rows[r] for r in requests if self._counted.get(r) == len(r.tokens)}
         if len(kept) < len(requests):
+            self._counted = {}
             free = set(range(len(self._counts))).difference(kept.values())
             for request in requests:
                 if request not in kept:
                     row = kept[request] = free.pop()
                     self._counts[row].set(np.bincount(request.prompt + request.tokens, minlength=self._counts.shape[1]))
-        self._count_rows = kept
+        self._count_rows, self._counted = kept, {request: len(request.tokens) + 1 for request in kept}

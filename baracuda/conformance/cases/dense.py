@@ -1,4 +1,4 @@
-"""Embedding, RMSNorm, RoPE and the SiLU gate, at widths that are and are not whole vectors."""
+"""Embedding, RMSNorm, RoPE, the SiLU gate and casts, at widths that are and are not whole vectors."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -68,6 +68,13 @@ def _silu_gate(dtype: DType, width: int, device: Device) -> Iterator[Comparison]
         yield _rounded_once(label, got, reference.silu_gate(host[:, :width], host[:, width:]), dtype)
 
 
+def _cast(dtype: DType, width: int, device: Device) -> Iterator[Comparison]:
+    host = _normal(0, (3, 2 * width), dtype, 30)
+    for wanted in (F32, BF16, F16):
+        got = dense.cast(device.array(host)[:, width:], wanted, out=poisoned(device, (3, width), wanted))
+        yield _rounded_once(f"to {wanted.name}", got, reference.cast(host[:, width:], wanted), wanted)
+
+
 CASES = [
     Case(f"dense/{run.__name__[1:]}-{SHORT_NAMES[dtype]}-{width}", partial(run, dtype, width))
     for run, widths in [
@@ -75,6 +82,7 @@ CASES = [
         (_rms_norm, (576, 10240, 33)),
         (_rope, (64, 128, 6)),
         (_silu_gate, (1536, 1000, 13)),
+        (_cast, (576, 72, 7)),
     ]
     for dtype, width in zip((F32, BF16, F16), widths, strict=True)
 ] + [Case("dense/rms_norm-heads-in-place", _rms_norm_of_heads)]

@@ -1,4 +1,4 @@
-"""Embedding, RMSNorm, RoPE and the SiLU gate. Arithmetic is f32 whatever the storage type."""
+"""Embedding, RMSNorm, RoPE, the SiLU gate and casts. Arithmetic is f32 whatever the storage type."""
 
 import math
 from numbers import Real
@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ...backends import Array
-from ...dtypes import F32, FLOATS, HostArray
+from ...dtypes import F32, FLOATS, HostArray, names, resolve
 from ...errors import InvalidInput
 from ..call import Call, Layout
+from ..overlap import apart_from
 from . import host, plan
 
 
@@ -127,6 +128,17 @@ def silu_gate(gate: Any, up: Any, *, out: Any = None, device: Any = None, stream
         rows = plan.Rows(call.limits.backend, gate.dtype, gate.shape[-1])
         values = plan.addressing(gate=gate, up=up, out=result)
         call.launch(plan.silu_gate(rows), rows.grid(gate.size // rows.width), **values)
+    return call.finish(result)
+
+
+def cast(x: Any, dtype: Any, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
+    """A copy of x in another of the float types, rounded to nearest."""
+    call = Call("cast", device, stream, x, out)
+    x, wanted = call.input("x", x, FLOATS, "any"), resolve(dtype, "cast")
+    if wanted not in FLOATS:
+        raise call.error(f"expected dtype to be {names(FLOATS)}, got {wanted.name}")
+    result = call.output("out", out, x.shape, wanted, "any")
+    call.copy(apart_from(call, x, result), result)
     return call.finish(result)
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ...dtypes import HostArray
+from ...dtypes import HostArray, resolve
 
-__all__ = ["embedding", "rms_norm", "rope", "silu_gate"]
+__all__ = ["cast", "embedding", "rms_norm", "rope", "silu_gate"]
 
 
 def embedding(ids: Any, table: Any) -> HostArray:
@@ -34,3 +34,7 @@ def rope(x: Any, positions: Any, table: Any) -> HostArray:
 def silu_gate(gate: Any, up: Any) -> HostArray:
     wide = np.asarray(gate, np.float64)
     return np.asarray(wide * np.exp(-np.logaddexp(0, -wide)) * np.asarray(up, np.float64))
+
+
+def cast(x: Any, dtype: Any) -> HostArray:
+    return np.asarray(x, np.float64).astype(resolve(dtype, "cast")).astype(np.float64)
