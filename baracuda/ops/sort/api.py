@@ -1,0 +1,110 @@
+"""argsort, sort, topk and topk_softmax. Each works along the last axis."""
+
+import math
+from numbers import Integral
+from typing import Any
+
+from ... import dtypes
+from ...backends import Array
+from ..call import Call
+from ..overlap import apart_from
+from .launch import record
+from .spec import KEY_TYPES, MAX_SOFTMAX_WIDTH, MAX_WIDTH, Ranking
+
+
+def argsort(x: Any, descending: bool = False, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
+    """The int32 indices that sort each row. Equal values keep their order, and NaN is largest."""
+    call = Call("argsort", device, stream, x, out)
+    keys = _keys(call, x, MAX_WIDTH)
+    indices = call.output("out", out, keys.shape, dtypes.I32)
+    record(call, Ranking(_place(call, keys, indices), _rows(indices), _flag(call, "descending", descending)))
+    return call.finish(indices)
+
+
+def sort(
+    x: Any,
+    descending: bool = False,
+    *,
+    in_place: bool = False,
+    out: Any = None,
+    device: Any = None,
+    stream: Any = None,
+) -> Any:
+    """(values, indices): each row in `argsort`'s order. With `in_place`, the values overwrite x."""
+    call = Call("sort", device, stream, x, *_arrays_in(out))
+    keys, given = _keys(call, x, MAX_WIDTH), call.outs(out, 2)
+    if in_place and given[0] is not None:
+        raise call.error("expected out to be (None, indices) with in_place=True, got an array for the values")
+    values, indices = _outputs(call, (x, given[1]) if in_place else given, "values", keys.shape, keys.dtype)
+    keys = _place(call, keys, values, indices)
+    record(call, Ranking(keys, _rows(indices), _flag(call, "descending", descending), _rows(values)))
+    return call.finish(values, indices)
+
+
+def topk(x: Any, k: int, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
+    """(values, indices) of each row's k largest, descending. Ties go to the lowest index, and NaN is largest."""
+    call = Call("topk", device, stream, x, *_arrays_in(out))
+    keys = _keys(call, x, MAX_WIDTH)
+    values, indices = _outputs(call, call.outs(out, 2), "values", _top_shape(call, keys, k), keys.dtype)
+    record(call, Ranking(_place(call, keys, values, indices), _rows(indices), True, _rows(values)))
+    return call.finish(values, indices)
+
+
+def topk_softmax(
+    x: Any, k: int, renormalize: bool = True, *, out: Any = None, device: Any = None, stream: Any = None
+) -> Any:
+    """(float32 weights, indices) of `topk`: a softmax over the k logits, or without `renormalize` over the whole row.
+
+    +inf logits share all the mass, a row of -inf gives zeros, and a row with a NaN gives NaN.
+    """
+    call = Call("topk_softmax", device, stream, x, *_arrays_in(out))
+    keys = _keys(call, x, MAX_SOFTMAX_WIDTH)
+    weights, indices = _outputs(call, call.outs(out, 2), "weights", _top_shape(call, keys, k), dtypes.F32)
+    if keys.dtype not in dtypes.FLOATS:
+        keys = call.values("x", keys, dtypes.F32)
+    keys = _place(call, keys, weights, indices)
+    record(call, Ranking(keys, _rows(indices), True, None, _rows(weights), _flag(call, "renormalize", renormalize)))
+    return call.finish(weights, indices)
+
+
+def _arrays_in(out: Any) -> tuple[Any, ...]:
+    return tuple(out) if isinstance(out, tuple | list) else ()
+
+
+def _flag(call: Call, name: str, value: Any) -> bool:
+    """NumPy and torch take an axis in this position, and -1 must not pass for True."""
+    if value not in (False, True):
+        raise call.error(f"expected {name} to be True or False, got {value!r}")
+    return bool(value)
+
+
+def _keys(call: Call, x: Any, max_width: int) -> Array:
+    keys = call.view("x", x, KEY_TYPES)
+    if not keys.shape or keys.shape[-1] > max_width:
+        raise call.error(f"expected x [..., width] with a width of at most {max_width}, got shape {keys.shape}")
+    return keys
+
+
+def _top_shape(call: Call, keys: Array, k: int) -> tuple[int, ...]:
+    if not isinstance(k, Integral) or not 0 <= k <= keys.shape[-1]:
+        raise call.error(f"expected k to be an integer from 0 to the width, {keys.shape[-1]}, got {k!r}")
+    return (*keys.shape[:-1], int(k))
+
+
+def _outputs(
+    call: Call, given: tuple[Any, ...], name: str, shape: tuple[int, ...], dtype: dtypes.DType
+) -> tuple[Array, Array]:
+    if given[0] is given[1] is not None:
+        raise call.error(f"expected the {name} and the indices in two arrays, got the same one twice")
+    return call.output(f"the {name}", given[0], shape, dtype), call.output("the indices", given[1], shape, dtypes.I32)
+
+
+def _rows(packed: Array) -> Array:
+    return packed.strided((math.prod(packed.shape[:-1]), packed.shape[-1]))
+
+
+def _place(call: Call, keys: Array, *written: Array) -> Array:
+    """[rows, width] with contiguous rows, in memory that the kernels do not write."""
+    if keys.ndim == 2 and keys.strides[1] == 1:
+        return apart_from(call, call.input("x", keys, layout="any"), *written)
+    return apart_from(call, _rows(call.input("x", keys)), *written)
