@@ -1,0 +1,126 @@
+"""The public sampling ops. Every parameter is a scalar or one value a row, on the host or on the device."""
+
+from typing import Any
+
+from ..call import Call
+from . import draw, penalties, rows, settings, verify
+from .settings import FILTERS, PENALTIES, RANDOMNESS, seed_or_fresh
+
+
+def sample(
+    logits: Any,
+    *,
+    temperature: Any = 1.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+    joint: bool = False,
+    seed: Any = None,
+    step: Any = 0,
+    out: Any = None,
+    device: Any = None,
+    stream: Any = None,
+) -> Any:
+    """One int32 token for each row of `logits` [B, V], or -1 for a row with NaN or with no possible token.
+
+    Temperature comes first, then top-k, top-p on what is left, and min-p; `joint` tests top-p on the whole row.
+    Tokens tied at a cut all stay. Temperature 0 and `top_k=1` give the first of the largest logits.
+    """
+    values = (temperature, top_k, top_p, min_p, seed_or_fresh(seed), step)
+    return _sample(Call("sample", device, stream, logits, out, *values), logits, values, joint, False, out)
+
+
+def sample_probs(
+    probs: Any,
+    *,
+    temperature: Any = 1.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+    joint: bool = False,
+    seed: Any = None,
+    step: Any = 0,
+    out: Any = None,
+    device: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`sample`, from probabilities. They need not sum to 1; a row with a negative one gives -1."""
+    values = (temperature, top_k, top_p, min_p, seed_or_fresh(seed), step)
+    return _sample(Call("sample_probs", device, stream, probs, out, *values), probs, values, joint, True, out)
+
+
+def _sample(call: Call, given: Any, values: tuple[Any, ...], joint: bool, from_probs: bool, out: Any) -> Any:
+    array = rows.view(call, "probs" if from_probs else "logits", given, "rows", "vocabulary")
+    chosen = settings.read(call, len(array), FILTERS + RANDOMNESS, values)
+    return call.finish(draw.record_sample(call, array, chosen, bool(joint), from_probs, out))
+
+
+def filter_probs(
+    logits: Any,
+    *,
+    temperature: Any = 1.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+    joint: bool = False,
+    out: Any = None,
+    device: Any = None,
+    stream: Any = None,
+) -> Any:
+    """The float32 distribution [B, V] that `sample` draws from; zeros for a row where it gives -1."""
+    values = (temperature, top_k, top_p, min_p)
+    call = Call("filter_probs", device, stream, logits, out, *values)
+    array = rows.view(call, "logits", logits, "rows", "vocabulary")
+    chosen = settings.read(call, len(array), FILTERS, values)
+    return call.finish(draw.record_filter(call, array, chosen, bool(joint), False, out))
+
+
+def verify_chain(
+    draft_probs: Any,
+    draft_ids: Any,
+    target_probs: Any,
+    *,
+    seed: Any = None,
+    step: Any = 0,
+    uniforms: Any = None,
+    out: Any = None,
+    device: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Speculative sampling: [B, n, V], [B, n], [B, n + 1, V] -> (ids [B, n + 1], accepted [B]).
+
+    A row of ids holds its accepted drafts, one token from the residual or the bonus token, and then -1.
+    A draft id of -1 ends a row. `draft_probs=None` means greedy drafts. `uniforms` [B, n] replaces the accept draws.
+    """
+    chain = verify.Chain(target_probs, draft_probs, draft_ids, uniforms, seed_or_fresh(seed), step)
+    call = Call("verify_chain", device, stream, *chain, *(out if isinstance(out, list | tuple) else ()))
+    return call.finish(*verify.record(call, chain, *call.outs(out, 2)))
+
+
+def apply_penalties(
+    logits: Any,
+    counts: Any,
+    *,
+    repetition: Any = 1.0,
+    frequency: Any = 0.0,
+    presence: Any = 0.0,
+    prompt_mask: Any = None,
+    rows: Any = None,
+    device: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Penalise `logits` [B, V] in place where `counts` is above 0, and return them.
+
+    A token that is only in `prompt_mask` gets the repetition penalty alone. `rows` [B] picks each row's counts and
+    mask from a pool; -1 leaves a row as it is.
+    """
+    values = (repetition, frequency, presence)
+    call = Call("apply_penalties", device, stream, logits, counts, prompt_mask, rows, *values)
+    chosen = settings.read(call, len(penalties.view_logits(call, logits)), PENALTIES, values)
+    return call.finish(penalties.record_penalties(call, logits, counts, prompt_mask, rows, chosen))
+
+
+def count_tokens(counts: Any, ids: Any, *, rows: Any = None, device: Any = None, stream: Any = None) -> Any:
+    """Add `ids` ([B] or [B, n]; -1 is skipped) to `counts` in place, and return them. `rows` is as in the penalties."""
+    call = Call("count_tokens", device, stream, counts, ids, rows)
+    return call.finish(penalties.record_count(call, counts, ids, rows))

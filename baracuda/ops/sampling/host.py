@@ -1,0 +1,129 @@
+"""The cpu backend's sampling: f32 NumPy, a tile of rows at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...dtypes import F32, HostArray
+from .philox import Purpose, Streams
+from .settings import FILTERS, PENALTIES, Settings, on_host
+
+_TILE_ELEMENTS = 1 << 18
+
+
+def _tiles(rows: int, vocabulary: int) -> Iterator[slice]:
+    height = max(1, _TILE_ELEMENTS // vocabulary)
+    return (slice(first, first + height) for first in range(0, rows, height))
+
+
+def _kept_weights(
+    tile: HostArray, columns: dict[str, HostArray], valid: HostArray, part: slice, joint: bool, from_probs: bool
+) -> HostArray:
+    """Each token's weight beside the likeliest one's; 0 if a filter removes it or its row is bad."""
+    values, vocabulary = tile.astype(F32), tile.shape[1]
+    temperature, top_k, top_p, min_p = (columns[name][part, None] for name in FILTERS)
+    peak, impossible = values.max(axis=1, keepdims=True), 0 if from_probs else -np.inf
+    good = valid[part, None] & (values.min(axis=1, keepdims=True) >= impossible) & (peak > impossible)
+    greedy = (temperature == 0) | (top_k == 1)
+    weights = np.arange(vocabulary) == values.argmax(axis=1, keepdims=True)
+    if greedy.all():
+        return (weights & good).astype(F32)
+
+    def weigh(x: HostArray) -> HostArray:
+        return np.where(
+            x == peak, 1, (x / peak) ** (1 / temperature) if from_probs else np.exp((x - peak) / temperature)
+        )
+
+    floor = np.full_like(peak, -np.inf)
+    with np.errstate(all="ignore"):
+        if (top_k > 0).any() or (top_p < 1).any():
+            ranked = np.sort(values, axis=1)[:, ::-1]
+            floor = np.take_along_axis(ranked, np.where(top_k > 0, top_k.clip(max=vocabulary), vocabulary) - 1, 1)
+            mass = np.cumsum(np.where(joint | (ranked >= floor), weigh(ranked), 0), axis=1, dtype=np.float64)
+            last = np.argmax(mass >= top_p * mass[:, -1:], axis=1, keepdims=True)
+            floor = np.where(top_p < 1, np.maximum(floor, np.take_along_axis(ranked, last, 1)), floor)
+        drawn = weigh(values)
+        drawn = np.where((values >= floor) & (drawn >= min_p), drawn, 0)
+    return np.where(good, np.where(greedy, weights, drawn), 0)
+
+
+def _race(weights: HostArray, streams: Streams, purpose: Purpose) -> HostArray:
+    entrants = np.count_nonzero(weights, axis=1)
+    scores = weights / streams.exponentials(purpose, weights.shape[1]) if entrants.max() > 1 else weights
+    return np.where(entrants > 0, scores.argmax(axis=1), -1)
+
+
+def sample(logits: HostArray, settings: Settings, joint: bool, from_probs: bool, ids: HostArray) -> None:
+    columns, valid = on_host(settings, len(logits))
+    streams = Streams.of(columns["seed"], columns["step"], len(logits))
+    for part in _tiles(*logits.shape):
+        weights = _kept_weights(logits[part], columns, valid, part, joint, from_probs)
+        ids[part] = _race(weights, streams.take(part), Purpose.SAMPLE)
+
+
+def filter_probs(logits: HostArray, settings: Settings, joint: bool, from_probs: bool, probs: HostArray) -> None:
+    columns, valid = on_host(settings, len(logits))
+    for part in _tiles(*logits.shape):
+        weights = _kept_weights(logits[part], columns, valid, part, joint, from_probs)
+        probs[part] = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1)
+
+
+def verify_chain(
+    target: HostArray,
+    draft_ids: HostArray,
+    draft: HostArray | None,
+    uniforms: HostArray | None,
+    settings: Settings,
+    ids: HostArray,
+    accepted: HostArray,
+) -> None:
+    (rows, drafts), vocabulary = draft_ids.shape, target.shape[2]
+    columns, valid = on_host(settings, rows)
+    streams = Streams.of(columns["seed"], columns["step"], rows)
+    draws = streams.uniforms(drafts) if uniforms is None else uniforms
+    live = np.logical_and.accumulate(draft_ids != -1, axis=1)
+    tokens = draft_ids.clip(0, vocabulary - 1)
+    valid &= (~live | ((tokens == draft_ids) & (draws >= 0) & (draws <= 1))).all(axis=1)
+
+    def of_tokens(probs: HostArray) -> HostArray:
+        return np.take_along_axis(probs[:, :drafts], tokens[..., None], 2)[..., 0].astype(F32)
+
+    with np.errstate(invalid="ignore"):
+        bar = draws if draft is None else draws * of_tokens(draft)
+    passed = np.logical_and.accumulate(valid[:, None] & live & (bar >= 0) & (bar < of_tokens(target)), axis=1)
+    accepted[...] = passed.sum(axis=1)
+    rejected = accepted < live.sum(axis=1)
+    ids[:, :drafts], ids[:, drafts] = np.where(passed, tokens, -1), -1
+    for part in _tiles(rows, vocabulary):
+        batch, at, losers = np.arange(rows)[part], accepted[part], np.flatnonzero(rejected[part])
+        wanted = target[batch, at].astype(F32)
+        offered = np.zeros_like(wanted)
+        if draft is None:
+            offered[losers, tokens[batch[losers], at[losers]]] = 1
+        else:
+            offered[losers] = draft[batch[losers], at[losers]]
+        good = valid[part] & ((np.minimum(wanted, offered) >= 0) & (np.maximum(wanted, offered) < np.inf)).all(axis=1)
+        wanted[~good] = offered[~good] = 0
+        residual = np.maximum(wanted - offered, 0)
+        weights = np.where(residual.any(axis=1, keepdims=True), residual, wanted)
+        ids[batch, at] = _race(weights, streams.take(part), Purpose.RESIDUAL)
+
+
+def apply_penalties(
+    logits: HostArray, counts: HostArray, prompt: HostArray | None, lines: HostArray | None, settings: Settings
+) -> None:
+    columns, valid = on_host(settings, len(logits))
+    for row, line in enumerate(range(len(logits)) if lines is None else lines):
+        if valid[row] and 0 <= line < len(counts):
+            repetition, frequency, presence = (columns[name][row] for name in PENALTIES)
+            tokens = np.flatnonzero(counts[line] > 0 if prompt is None else (counts[line] > 0) | prompt[line])
+            values, seen = logits[row, tokens].astype(F32), counts[line, tokens].astype(F32)
+            with np.errstate(over="ignore"):
+                values = np.where(values > 0, values / repetition, values * repetition)
+                logits[row, tokens] = np.where(seen > 0, values - frequency * seen - presence, values)
+
+
+def count_tokens(counts: HostArray, ids: HostArray, lines: HostArray | None) -> None:
+    rows = np.broadcast_to((np.arange(len(ids)) if lines is None else lines)[:, None], ids.shape)
+    inside = (rows >= 0) & (rows < len(counts)) & (ids >= 0) & (ids < counts.shape[1])
+    np.add.at(counts, (rows[inside], ids[inside]), 1)
