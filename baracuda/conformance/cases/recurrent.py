@@ -15,7 +15,7 @@ from ..checker import Case, Comparison, poisoned
 
 Problem = dict[str, Any]
 # Lengths around a chunk and a convolution's edge, an empty sequence, a skipped one, and two that start afresh.
-_RAGGED = {
+_RAGGED: dict[str, list[int]] = {
     "lens": [2, 67, 0, 11, 1, 9, 64],
     "state_indices": [8, 0, 3, -1, 5, 2, 6],
     "has_state": [True, True, False, True, True, False, True],
@@ -148,7 +148,7 @@ def _batching_cases(op: str, **options: Any) -> list[Case]:
     prefix = "".join(
         f"{value if isinstance(value, str) else name}-".replace("_", "-") for name, value in options.items()
     )
-    packed = {"batch": 1, "tokens": sum(_RAGGED["lens"]), "pool": _POOL}  # type: ignore[arg-type]
+    packed = {"batch": 1, "tokens": sum(_RAGGED["lens"]), "pool": _POOL}
     on_device = {name: np.array(x) for name, x in _RAGGED.items()}
     on_device["state_indices"][4] = _POOL
     return [
@@ -162,6 +162,7 @@ def _state_cases(op: str) -> list[Case]:
     return [
         *_batching_cases(op),
         _case(op, "decode-pool", BF16, {"batch": 5, "tokens": 1, "pool": 6}, slots),
+        _case(op, "prefill-pool", BF16, {"batch": 5, "tokens": 30, "pool": 6}, slots),
         _case(op, "from-zeros", F16, {"batch": 2, "tokens": 70}, {"state": None}),
         _case(op, "draft", BF16, {"batch": 2, "tokens": 5}, {"update_state": False}),
         _case(op, "narrow-state", F32, {"batch": 2, "tokens": 3}, {"state": lambda state: state.astype(BF16)}),

@@ -113,11 +113,10 @@ def _launch(call: Call, x: Array, weight: Array, bias: Array | None, y: Array, s
         convolve(
             "conv_edge",
             sequences.count * blocks,
-            reads={**reads, "x": sequences.view(x), "table": sequences.table},
+            reads={**reads, "x": sequences.view(x), **sequences.arrays},
             writes={"y": sequences.view(y), "state": states.array},
             scalars={**sizes, **arguments, "blocks_per_sequence": blocks, "update": int(states.update)},
             runs={"weight": wide_weight, "state": wide_state},
-            listed=sequences.table is not None,
             edge=tiles.edge,
             thread_channels=tiles.edge_channels,
         )

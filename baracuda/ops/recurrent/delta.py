@@ -103,11 +103,10 @@ def _launch_recurrent(
                 call,
                 "delta_recurrent",
                 sequences.count * heads * ceil_div(value_dim, tiles.columns),
-                reads={**inputs, "table": sequences.table},
+                reads={**inputs, **sequences.arrays},
                 writes=writes,
                 scalars={**scalars, **arguments, "update": int(update)},
                 runs={name: is_wide(x) for name, x in (inputs | writes).items() if x.ndim == 4},
-                listed=sequences.table is not None,
                 key_dim=key_dim,
                 value_dim=value_dim,
                 **tiles._asdict(),
@@ -125,12 +124,12 @@ def _launch_chunked(
     chunks = sequences.count * chunk_stride + (sequences.tokens // plan.CHUNK if sequences.packed else 0)
     records = call.scratch(chunks * heads * plan.RECORD_BYTES, dtypes.U8)
     scalars = {**scalars, **next(sequences.arguments(call)), "chunk_stride": chunk_stride}
-    shared = {"listed": sequences.table is not None, "key_dim": key_dim, "record_bytes": plan.RECORD_BYTES}
+    shared = {"key_dim": key_dim, "record_bytes": plan.RECORD_BYTES}
     launch(
         call,
         "delta_prepare",
         chunks * heads,
-        reads={**{name: inputs[name] for name in ("q", "k", "g", "beta")}, "table": sequences.table},
+        reads={**{name: inputs[name] for name in ("q", "k", "g", "beta")}, **sequences.arrays},
         writes={"records": records},
         scalars=scalars,
         runs={},
@@ -142,7 +141,7 @@ def _launch_chunked(
         call,
         "delta_chunked",
         sequences.count * heads * ceil_div(value_dim, 16 * tiles.workers),
-        reads={**{name: inputs[name] for name in "qkv"}, "records": records, "table": sequences.table},
+        reads={**{name: inputs[name] for name in "qkv"}, "records": records, **sequences.arrays},
         writes={"out": out, "state": states.array},
         scalars={**scalars, "update": int(states.update)},
         runs={},

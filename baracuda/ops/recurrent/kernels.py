@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ... import dtypes
-from ...backends import Array
+from ...backends import Argument, Array
 from ...dtypes import DType
 from ...kernel import Buffer, Kernel, Scalar
 from ..call import Call
@@ -81,7 +81,7 @@ def _kernel(
     scalars: Collection[tuple[str, Literal["i32", "f32"]]],
     **constants: Any,
 ) -> Kernel:
-    arguments = [
+    arguments: list[Argument] = [
         *(Buffer(o.name, o.dtype, o.written, _word(o), packable=o.name in _PACKABLE and o.rank == 1) for o in operands),
         *(Scalar(stride, "index") for o in operands for stride in _stride_names(o.name, o.rank)),
         *(Scalar(*scalar) for scalar in scalars),

@@ -8,7 +8,7 @@ import numpy as np
 
 from ... import dtypes
 from ...backends import Array
-from ...dtypes import HostArray
+from ...dtypes import DType, HostArray
 from ..call import Call
 from . import spec
 from .kernels import launch
@@ -28,17 +28,19 @@ class Batching(NamedTuple):
 
 @dataclass(frozen=True)
 class Sequences:
-    """`table` has a row (start, length, slot, resumes) for each sequence; a slot of -1 skips it.
+    """The kernels find their sequence in `arrays`.
 
-    Without a table, sequence n is the whole of batch row n, and has slot n. Lengths that are on the device add a
-    last, skipped row for the tokens that follow them.
+    A "table" has a row (start, length, slot, resumes) for each; a slot of -1 skips it. Lengths that are on the device
+    add a last, skipped row for the tokens that follow them. Without a table, sequence n is the whole of batch row n;
+    it has slot n unless there are "slots", and resumes unless "has_state" says otherwise.
     """
 
     count: int
     tokens: int
     packed: bool
+    pool: int
     resumes: bool
-    table: Array | None
+    arrays: dict[str, Array | None]
     # No sequence is longer than `longest`. For lengths on the device, `likely_longest` assumes none is empty.
     longest: int
     likely_longest: int
@@ -49,7 +51,7 @@ class Sequences:
 
     def arguments(self, call: Call) -> Iterator[dict[str, int]]:
         """The scalars that describe the sequences, once for each launch that they need."""
-        scalars = {"sequences": self.count, "tokens": self.tokens, "resumes": int(self.resumes)}
+        scalars = {"sequences": self.count, "tokens": self.tokens, "pool": self.pool, "resumes": int(self.resumes)}
         if call.limits.backend == "wgpu":
             for done in range(0, max(self.longest, 1), PIECE):
                 yield {**scalars, "done": done, "piece": PIECE}
@@ -58,10 +60,9 @@ class Sequences:
 
     def on_host(self) -> Iterator[tuple[int, slice, int, bool]]:
         """On the cpu device: each sequence's batch row, tokens, slot, and whether it resumes."""
+        table = self.arrays.get("table")
         for n in range(self.count):
-            start, length, slot, resumes = (
-                (0, self.tokens, n, self.resumes) if self.table is None else self.table.host[n]
-            )
+            start, length, slot, resumes = (0, self.tokens, n, self.resumes) if table is None else table.host[n]
             yield 0 if self.packed else n, slice(start, start + length), slot, bool(resumes)
 
 
@@ -89,7 +90,7 @@ def describe(
     """Validate the host values, and bring the table to the device. `pool` is the number of states."""
     views = [None if x is None else call.view(name, x) for name, x in zip(Batching._fields, batching, strict=True)]
     if views == [None] * 3:
-        return Sequences(count, tokens, False, resumes, None, tokens, tokens)
+        return Sequences(count, tokens, False, pool, resumes, {}, tokens, tokens)
     lens, slots, has_state = views
     for name, array in zip(Batching._fields, views, strict=True):
         if array is not None and array.shape != (count,) and (array.shape or array is not has_state):
@@ -112,19 +113,30 @@ def describe(
     if slots is not None and call.is_host_value(slots):
         _check_slots(call, slots.host, pool, written=update or in_pieces(call, longest))
 
+    arrays: dict[str, Array | None]
     if call.on_cpu or all(array is None or call.is_host_value(array) for array in views):
         host = _host_table(count, tokens, pool, resumes, *(None if array is None else array.host for array in views))
-        table = call.input("the sequences", host[:rows])
+        arrays = {"table": call.input("the sequences", host[:rows])}
     else:
-        table = call.scratch((count + 1, 4), dtypes.I32)
-        reads = {
-            "lens": None if lens is None else call.values("lens", lens, dtypes.I32),
-            "slots": None if slots is None else call.values("state_indices", slots, dtypes.I32),
-            "has_state": None if has_state is None else call.values("has_state", has_state, dtypes.BOOL, (count,)),
+        arrays = {
+            "lens": _on_device(call, "lens", lens, dtypes.I32, count),
+            "slots": _on_device(call, "state_indices", slots, dtypes.I32, count),
+            "has_state": _on_device(call, "has_state", has_state, dtypes.BOOL, count),
         }
-        scalars = {"count": count, "tokens": tokens, "pool": pool, "resumes": int(resumes)}
-        launch(call, "sequences", 1, reads=reads, writes={"table": table}, scalars=scalars, threads=_TABLE_THREADS)
-    return Sequences(rows, tokens, lens is not None, resumes, table, longest, likely_longest)
+        # Lengths must be summed first, and WGSL has no bindings to spare for the other two.
+        if lens is not None or call.limits.backend == "wgpu":
+            table = {"table": call.scratch((count + 1, 4), dtypes.I32)}
+            scalars = {"count": count, "tokens": tokens, "pool": pool, "resumes": int(resumes)}
+            launch(call, "sequences", 1, reads=arrays, writes=table, scalars=scalars, threads=_TABLE_THREADS)
+            arrays = {**table}
+    return Sequences(rows, tokens, lens is not None, pool, resumes, arrays, longest, likely_longest)
+
+
+def _on_device(call: Call, name: str, array: Array | None, dtype: DType, count: int) -> Array | None:
+    """CUDA reads integers of any type where they lie, which saves a decode step the launch of a cast."""
+    if array is None or (call.limits.backend == "cuda" and array.shape and not call.is_host_value(array)):
+        return array
+    return call.values(name, array, dtype, (count,))
 
 
 def _check_slots(call: Call, slots: HostArray, pool: int, written: bool) -> None:
