@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -46,3 +47,15 @@ def wgpu():
 @pytest.fixture
 def floor(wgpu):
     return bc.device("wgpu-floor")
+
+
+@pytest.fixture
+def with_binding_limit(wgpu):
+    """Opens a wgpu device of the test's own, whose bindings hold this many bytes."""
+
+    def open_device(binding_bytes):
+        device = type(wgpu)(0, floor=True)
+        device.limits = replace(device.limits, binding_bytes=binding_bytes)
+        return device
+
+    return open_device

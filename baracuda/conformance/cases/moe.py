@@ -8,7 +8,7 @@ import numpy as np
 from ... import dtypes
 from ...backends import Device
 from ...dtypes import BF16, F16, F32, DType, HostArray
-from ...ops.moe import linear, moe_gemm, moe_route, plan, reference
+from ...ops.moe import linear, moe_gemm, moe_route, moe_sum, plan, reference
 from ...ops.moe.spec import Form
 from ..checker import Case, Comparison, poisoned
 
@@ -79,6 +79,12 @@ def _route(device: Device, *, size: tuple[int, int, int], extras: str) -> Iterat
         yield Comparison(name, getattr(got, name).numpy(), getattr(exact, name))
 
 
+def _sum(device: Device, *, dtype: DType, size: tuple[int, int, int]) -> Iterator[Comparison]:
+    parts = _normal(np.random.default_rng(size), size, dtype)
+    out = moe_sum(device.array(parts), out=poisoned(device, size[::2], dtype))
+    yield Comparison("out", out.numpy(), reference.moe_sum(parts), parts.astype(F32).sum(axis=1).astype(dtype))
+
+
 def _name(op: str, types: tuple[DType, ...], size: tuple[int, ...], extras: str) -> str:
     type_names = dict.fromkeys(dtypes.SHORT_NAMES[dtype] for dtype in types)
     return "-".join([f"moe/{op}", *type_names, "x".join(map(str, size)), *extras.split()])
@@ -106,9 +112,12 @@ _GEMM = [
 ]
 # (T, topk, E)
 _ROUTE = [((1, 8, 128), ""), ((701, 7, 33), "strays"), ((300, 1, 5), "one-expert")]
+# dtype, (T, topk, N)
+_SUM = [(BF16, (9, 8, 264)), (F16, (5, 3, 77)), (F32, (7, 2, 66))]
 
 CASES = [
     *(Case(_name("linear", t, s, e), partial(_linear, types=t, size=s, extras=e)) for t, s, e in _LINEAR),
     *(Case(_name("gemm", (t,), s, e), partial(_gemm, dtype=t, size=s, extras=e)) for t, s, e in _GEMM),
     *(Case(_name("route", (), s, e), partial(_route, size=s, extras=e)) for s, e in _ROUTE),
+    *(Case(_name("sum", (t,), s, ""), partial(_sum, dtype=t, size=s)) for t, s in _SUM),
 ]

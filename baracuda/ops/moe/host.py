@@ -36,6 +36,11 @@ def multiply(product: Product) -> None:
     product.out.host[...] = sums
 
 
+@np.errstate(over="ignore", invalid="ignore")
+def add_up(parts: HostArray, out: HostArray) -> None:
+    out[...] = parts.astype(np.float32, copy=False).sum(axis=1)
+
+
 def _times(x: HostArray, weight: HostArray) -> HostArray:
     n, k = weight.shape
     sums = np.empty((len(x), n), np.float32)

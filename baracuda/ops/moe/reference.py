@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .routing import Routing
 
-__all__ = ["linear", "moe_gemm", "moe_route"]
+__all__ = ["linear", "moe_gemm", "moe_route", "moe_sum"]
 
 
 def _wide(x: ArrayLike) -> NDArray[np.float64]:
@@ -41,6 +41,11 @@ def moe_gemm(
         if chosen.any():
             out[chosen] = inputs[chosen] @ _wide(matrix).T * scales[chosen, None]
     return out
+
+
+def moe_sum(parts: ArrayLike) -> NDArray[np.float64]:
+    """[T, topk, N] summed over topk."""
+    return np.asarray(_wide(parts).sum(axis=1))
 
 
 def linear(

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 from ...backends import Array
 from ...dtypes import DType
+from ...errors import Unsupported
 from ..call import Call
 
 # Rows, columns and K are int32 in the kernels, with room to round up to a tile.
 MAX_EXTENT = 1 << 30
+# Some software adapters stop an invocation after 65,535 loop iterations.
+MAX_SOFTWARE_K = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -101,3 +104,5 @@ def check_operands(call: Call, x: Array, weights: Array, rows: int) -> None:
         raise call.error(f"expected x to have the weights' K = {weights.shape[-1]} last, got shape {x.shape}")
     if max(rows, *weights.shape) > MAX_EXTENT:
         raise call.error(f"expected at most {MAX_EXTENT} rows, N and K, got {rows} rows and {weights.shape[1:]}")
+    if call.limits.software and x.shape[-1] > MAX_SOFTWARE_K:
+        raise Unsupported(f"{call.op}: a software adapter takes K up to {MAX_SOFTWARE_K}, got {x.shape[-1]}")

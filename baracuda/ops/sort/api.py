@@ -4,6 +4,8 @@ import math
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from ... import dtypes
 from ...backends import Array
 from ..call import Call
@@ -79,6 +81,10 @@ def _flag(call: Call, name: str, value: Any) -> bool:
 
 
 def _keys(call: Call, x: Any, max_width: int) -> Array:
+    if isinstance(x, list | tuple):
+        # Other ops take a list of floats as float32, which here would make ties of different values.
+        with np.errstate(over="ignore"):
+            x = np.asarray(x) if call.view("x", x).dtype == dtypes.F32 else x
     keys = call.view("x", x, KEY_TYPES)
     if not keys.shape or keys.shape[-1] > max_width:
         raise call.error(f"expected x [..., width] with a width of at most {max_width}, got shape {keys.shape}")
