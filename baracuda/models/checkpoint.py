@@ -31,7 +31,7 @@ class Checkpoint:
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.name = os.fspath(model)
         self._is_local = Path(self.name).is_dir()
-        self.folder = self._fetch(_SETTINGS)
+        self.folder = Path(self.name) if self._is_local else self._fetch_settings()
         if not (self.folder / "config.json").is_file():
             raise InvalidInput(f"model: expected a config.json in {self.name}")
         self.config = ModelConfig.from_dict(self.settings("config.json"))
@@ -64,23 +64,26 @@ class Checkpoint:
         safetensors = models_extra("safetensors")
         index = self.settings("model.safetensors.index.json")
         file_names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
-        folder = self._fetch(file_names)
         shard_of: dict[str, Any] = {}
         for file_name in file_names:
             try:
-                shard = safetensors.safe_open(folder / file_name, framework="np")
+                shard = safetensors.safe_open(self._fetch_shard(file_name), framework="np")
             except (OSError, safetensors.SafetensorError) as error:
                 raise InvalidInput(f"model: cannot read {file_name} of {self.name}: {error}") from error
             shard_of.update(dict.fromkeys(shard.keys(), shard))
         return shard_of
 
-    def _fetch(self, patterns: list[str]) -> Path:
-        if self._is_local:
-            return Path(self.name)
+    def _fetch_settings(self) -> Path:
         try:
-            return Path(models_extra("huggingface_hub").snapshot_download(self.name, allow_patterns=patterns))
+            return Path(models_extra("huggingface_hub").snapshot_download(self.name, allow_patterns=_SETTINGS))
         except (OSError, ValueError) as error:
             reason = str(error).strip().splitlines()[0]
             raise InvalidInput(
                 f"model: {self.name!r} is neither a folder nor a reachable hub model: {reason}"
             ) from error
+
+    def _fetch_shard(self, file_name: str) -> Path:
+        if self._is_local:
+            return self.folder / file_name
+        # A snapshot's folder is named after its commit, so the weights are those that the settings describe.
+        return Path(models_extra("huggingface_hub").hf_hub_download(self.name, file_name, revision=self.folder.name))

@@ -6,7 +6,6 @@ import statistics
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import baracuda as bc
@@ -30,18 +29,23 @@ LLAMA_3_8B = {
     "rms_norm_eps": 1e-5,
 }
 _STEPS = 24
+_SHIFT = 1000
 
 
 def random_model(config: dict[str, Any], device: Any, dtype: str) -> models.Model:
     """The weights are bf16 values whatever type holds them, so an f32 model is the reference for a bf16 one."""
-    seeds = itertools.count()
+    shape, starts = models.ModelConfig.from_dict(config), itertools.count(0, _SHIFT)
+    largest = max(shape.vocab_size, 2 * shape.intermediate_size, 3 * shape.hidden_size) * shape.hidden_size
+    # Each matrix is a copy of its own stretch of one random array, which is far quicker than drawing them all.
+    pool = Random(device, [largest + _SHIFT * (4 * shape.num_layers + 2)], transform=lambda x: x / 100).array
 
     def weights(shapes: dict[str, tuple[int, ...]]) -> tuple[bc.Array, ...]:
-        row = next(iter(shapes.values()))[1:]
-        shape, mean = (sum(rows for rows, *_ in shapes.values()), *row), 0.0 if row else 1.0
-        return (Random(device, shape, dtype, next(seeds), lambda x: (mean + x / 100).astype(ml_dtypes.bfloat16)).array,)
+        rows, row = sum(rows for rows, *_ in shapes.values()), next(iter(shapes.values()))[1:]
+        if not row:
+            return (device.array(np.ones(rows), dtype),)
+        return (bc.dense.cast(pool[next(starts) :][: rows * row[0]].reshape(rows, -1), dtype),)
 
-    return models.Model(models.ModelConfig.from_dict(config), weights)
+    return models.Model(shape, weights)
 
 
 def decode_us(model: models.Model, seqs: int, context: int) -> tuple[float, models.Generation]:
