@@ -12,8 +12,8 @@ from pathlib import Path
 
 from .. import backends
 from ..errors import InvalidInput
-from ..models import Engine, Generation, Model, Sampling, Tokenizer
-from .model_options import add_model_options, open_checkpoint
+from ..models import Checkpoint, Engine, Generation, Model, Sampling, Tokenizer
+from .model_options import add_model_options
 from .terminal import positive, progress_bar
 
 # By default the cache holds the whole batch, up to this many tokens.
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     sampling = _sampling(arguments)
     prompts = {1: arguments.prompt} if arguments.prompts is None else _read_prompts(arguments.prompts)
     device = backends.device(arguments.device)
-    checkpoint = open_checkpoint(arguments.model)
+    checkpoint = Checkpoint(arguments.model)
     tokenizer = Tokenizer(checkpoint)
     encode = tokenizer.encode if arguments.raw else tokenizer.encode_chat
     encoded = {line: encode(prompt) for line, prompt in prompts.items()}

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from .. import dtypes
 from ..errors import InvalidInput
-from ..models.checkpoint import Checkpoint, models_extra
 from .terminal import add_device_option, positive
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,12 +29,6 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch-size", metavar="N", type=positive, default=64, help="prompts that run at once (default: %(default)s)"
     )
-
-
-def open_checkpoint(model: str) -> Checkpoint:
-    """The hub shows a bar for the weights, but none for the settings, which it looks up on every run."""
-    models_extra("huggingface_hub.utils").disable_progress_bars("huggingface_hub.snapshot_download")
-    return Checkpoint(model)
 
 
 def _dtype_among(allowed: tuple[dtypes.DType, ...]) -> Callable[[str], dtypes.DType]:

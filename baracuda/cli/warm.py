@@ -9,9 +9,9 @@ import numpy as np
 from .. import backends
 from ..backends import Array
 from ..errors import InvalidInput
-from ..models import Engine, Model, Sampling
+from ..models import Checkpoint, Engine, Model, Sampling
 from ..models.model import Shape, model_dtype, row_blocks
-from .model_options import add_model_options, open_checkpoint
+from .model_options import add_model_options
 from .terminal import progress_bar
 
 _SAMPLINGS = Sampling(), Sampling(temperature=1, repetition_penalty=2)
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = backends.device(arguments.device)
     if device.backend == "cpu":
         raise InvalidInput("warm: expected a CUDA or wgpu device, got cpu, which compiles nothing")
-    config = open_checkpoint(arguments.model).config
+    config = Checkpoint(arguments.model).config
     dtype, start = model_dtype(config, device, arguments.dtype), time.perf_counter()
 
     def zeros(shapes: dict[str, Shape]) -> tuple[Array, ...]:
