@@ -147,6 +147,18 @@ class Device(ABC):
         """Gather the ops inside into as few submits as the backend can."""
         yield
 
+    def is_capturing(self, stream: int | None) -> bool:
+        return False
+
+    @contextmanager
+    def outside_capture(self) -> Iterator[None]:
+        """On wgpu, the ops inside run at once, even while a graph is being captured."""
+        yield
+
+    def weighed(self, launch: Any, share: float) -> Any:
+        """The launch, marked as taking this part of the time that one submit may take."""
+        return launch
+
     def expose(self, array: Array) -> Any:
         """The same memory as the backend's own array type."""
         raise Unsupported(f"arrays on {self.name} cannot be shared with other libraries; copy with .numpy()")

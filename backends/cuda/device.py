@@ -92,6 +92,9 @@ class CudaDevice(Device):
         for launch in launches:
             launch.run(handle)
 
+    def is_capturing(self, stream: int | None) -> bool:
+        return is_capturing(self.resolve_stream(stream, ""))
+
     def fence(self, stream: int | None) -> Callable[[int | None], None]:
         with self._on(stream) as (handle, capturing):
             if capturing:

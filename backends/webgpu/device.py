@@ -127,6 +127,21 @@ class WebGpuDevice(Device):
                 self._recording = None
         return Graph(lambda: self.submit(dispatches, None, keep), result)
 
+    def is_capturing(self, stream: int | None) -> bool:
+        return self._recording is not None
+
+    @contextmanager
+    def outside_capture(self) -> Iterator[None]:
+        with self._lock:
+            recording, self._recording = self._recording, None
+            try:
+                yield
+            finally:
+                self._recording = recording
+
+    def weighed(self, launch: Dispatch, share: float) -> Dispatch:
+        return launch._replace(share=share)
+
     def _refuse_while_recording(self, what: str) -> None:
         if self._recording is not None:
             raise Unsupported(f"{what} while a graph is being captured")

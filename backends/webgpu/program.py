@@ -28,6 +28,8 @@ class Dispatch(NamedTuple):
     ranges: tuple[tuple[int, int, int], ...]
     arguments: bytes
     groups: tuple[int, ...]
+    # The part that it takes of the time that one submit may take; 0 if that is not known.
+    share: float = 0.0
 
 
 class WebGpuProgram:

@@ -44,8 +44,14 @@ class Queue:
     def flush(self) -> None:
         pending, self._pending = self._pending, []
         self._pending_serials, self._scanned = set(), 0
-        for start in range(0, len(pending), _ARGUMENT_SLOTS):
-            self._submit(pending[start : start + _ARGUMENT_SLOTS])
+        start, load = 0, 0.0
+        for end, dispatch in enumerate(pending):
+            load += dispatch.share
+            if end > start and (load > 1 or end - start == _ARGUMENT_SLOTS):
+                self._submit(pending[start:end])
+                start, load = end, dispatch.share
+        if pending:
+            self._submit(pending[start:])
 
     def _submit(self, dispatches: list[Dispatch]) -> None:
         encoder = self._gpu.create_command_encoder()
@@ -53,7 +59,7 @@ class Queue:
         native, offsets = compute._internal, self._offsets
         slots: dict[bytes, int] = {}
         current = None
-        for program, ranges, arguments, (x, y, z) in dispatches:
+        for program, ranges, arguments, (x, y, z), _ in dispatches:
             if program is not current:
                 lib.wgpuComputePassEncoderSetPipeline(native, program.pipeline._internal)
                 current = program

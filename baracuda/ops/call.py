@@ -153,13 +153,25 @@ class Call:
             return
         aliased: frozenset[str] = frozenset()
         if self.limits.backend == "wgpu":
-            self._pack(kernel, values)
+            self.pack(kernel, values)
             owners = {b.name: values[b.name].owner for b in kernel.buffers if values[b.name] is not None}
             written = [owners[b.name] for b in kernel.buffers if b.write and b.name in owners]
             aliased = frozenset(b.name for b in kernel.buffers if not b.write and owners.get(b.name) in written)
         self.launches.append(kernel.program(self.device, aliased).prepare(grid, values))
         # torch's allocator looks after its own tensors in a graph, and holding them would stop their reuse.
         self.keep += [v for v in values.values() if isinstance(v, Array) and not hasattr(v.owner, "data_ptr")]
+
+    def pack(self, kernel: Kernel, values: dict[str, Any]) -> None:
+        """Copy packable arrays into their shared binding. `launch` does it, unless `values` has it already."""
+        packed = [] if PACK.name in values else kernel.packed(self.limits)
+        sizes = [0 if values[b.name] is None else -(-values[b.name].nbytes // 16) * 16 for b in packed]
+        if packed:
+            pack = values[PACK.name] = self.scratch(sum(sizes) // 4, PACK.dtype)
+            for i, buffer in enumerate(packed):
+                first = values[f"{buffer.name}_at"] = sum(sizes[:i]) // buffer.dtype.itemsize
+                if sizes[i]:
+                    array = values[buffer.name]
+                    self.copy(array, pack.view(array.dtype).strided(array.shape, offset=first))
 
     def copy(self, source: Array, dest: Array) -> None:
         """Add a copy between two device arrays of one shape, with any strides and types."""
@@ -220,14 +232,3 @@ class Call:
             self._copies_back.append((array, target))
         self._results[id(array)] = (array, given, True)
         return array
-
-    def _pack(self, kernel: Kernel, values: dict[str, Any]) -> None:
-        packed = kernel.packed(self.limits)
-        sizes = [0 if values[b.name] is None else -(-values[b.name].nbytes // 16) * 16 for b in packed]
-        if packed:
-            pack = values[PACK.name] = self.scratch(sum(sizes) // 4, PACK.dtype)
-            for i, buffer in enumerate(packed):
-                first = values[f"{buffer.name}_at"] = sum(sizes[:i]) // buffer.dtype.itemsize
-                if sizes[i]:
-                    array = values[buffer.name]
-                    self.copy(array, pack.view(array.dtype).strided(array.shape, offset=first))

@@ -1,6 +1,16 @@
 """Attention over dense, ragged and paged keys."""
 
 from .api import attention, cascade_attention, paged_attention, ragged_attention
+from .chunked import chunked_attention
 from .plan import AttentionPlan
+from .time_model import AttentionTimeModel
 
-__all__ = ["AttentionPlan", "attention", "cascade_attention", "paged_attention", "ragged_attention"]
+__all__ = [
+    "AttentionPlan",
+    "AttentionTimeModel",
+    "attention",
+    "cascade_attention",
+    "chunked_attention",
+    "paged_attention",
+    "ragged_attention",
+]

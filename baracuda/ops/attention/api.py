@@ -1,4 +1,4 @@
-"""The attention functions. Each builds a plan for its one batch and runs it."""
+"""The attention functions, for one batch at a time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,32 +10,7 @@ from ...backends import Array
 from ...errors import InvalidInput
 from ...layouts import PageTable
 from ..call import Call
-from .plan import AttentionPlan
-
-
-class OneShotPlan(AttentionPlan):
-    """A plan whose shapes come from the arrays, and whose errors name the function that made it."""
-
-    def __init__(
-        self, call: Call, arrays: Sequence[Array], keys: Any, q_lens: Any, dense: bool, options: dict[str, Any]
-    ) -> None:
-        self._name, self._dense = call.op, dense
-        q, k, v = arrays
-        if reserved := options.keys() & {"max_seqs", "max_q_tokens", "max_pages", "dtype", "kv_dtype", "v_head_dim"}:
-            raise call.error(f"expected {min(reserved)} only on an AttentionPlan")
-        super().__init__(
-            keys,
-            q_lens,
-            num_heads=q.shape[-2],
-            num_kv_heads=k.shape[-3 if options.get("layout") == "HND" else -2],
-            head_dim=q.shape[-1],
-            v_head_dim=v.shape[-1],
-            dtype=q.dtype,
-            kv_dtype=k.dtype,
-            device=call.device,
-            stream=call.stream,
-            **options,
-        )
+from .one_shot import attend_once
 
 
 def view_arrays(call: Call, arrays: Sequence[Any], q_ranks: Sequence[int], kv_rank: int | None) -> list[Array]:
@@ -55,12 +30,7 @@ def view_arrays(call: Call, arrays: Sequence[Any], q_ranks: Sequence[int], kv_ra
 def dense_lengths(q: Array, k: Array, options: dict[str, Any]) -> tuple[Any, Any]:
     """The lengths of the keys and of the queries."""
     batch = q.shape[0] if q.ndim == 4 else 1
-    return np.full(batch, k.shape[-2 if options.get("layout") == "HND" else -3]), np.full(batch, q.shape[-3])
-
-
-def run_once(call: Call, plan: AttentionPlan, arrays: Sequence[Any], out: Any, options: dict[str, Any]) -> Any:
-    outs = call.outs(out, 2) if options.get("return_lse") else (out, None)
-    return plan.run(*arrays, out=outs[0], lse_out=outs[1], stream=call.stream)
+    return [k.shape[-2 if options.get("layout") == "HND" else -3]] * batch, [q.shape[-3]] * batch
 
 
 def attention(
@@ -69,8 +39,7 @@ def attention(
     """Attention over one sequence [T, H, D] or a batch [B, T, H, D]."""
     call = Call("attention", device, stream, q, k, v)
     views = view_arrays(call, (q, k, v), (3, 4), None)
-    plan = OneShotPlan(call, views, *dense_lengths(views[0], views[1], options), views[0].ndim == 4, options)
-    return run_once(call, plan, (q, k, v), out, options)
+    return attend_once(call, (q, k, v), views, *dense_lengths(views[0], views[1], options), out, options)
 
 
 def ragged_attention(
@@ -92,8 +61,7 @@ def ragged_attention(
     if kv_lens is None or isinstance(kv_lens, PageTable):
         raise InvalidInput(f"{op}: expected kv_lens, the number of keys in each sequence, got {kv_lens!r}")
     call = Call(op, device, stream, q, k, v)
-    plan = OneShotPlan(call, view_arrays(call, (q, k, v), (3,), 3), kv_lens, q_lens, False, options)
-    return run_once(call, plan, (q, k, v), out, options)
+    return attend_once(call, (q, k, v), view_arrays(call, (q, k, v), (3,), 3), kv_lens, q_lens, out, options)
 
 
 def paged_attention(
@@ -135,8 +103,7 @@ def _paged(
     if not isinstance(table, PageTable):
         raise InvalidInput(f"{op}: expected a PageTable, got {type(table).__name__}")
     call = Call(op, device, stream, *arrays, table.block_table, table.device_lengths)
-    plan = OneShotPlan(call, view_arrays(call, arrays, (3,), 4), table, q_lens, False, options)
-    return run_once(call, plan, arrays, out, options)
+    return attend_once(call, arrays, view_arrays(call, arrays, (3,), 4), table, q_lens, out, options)
 
 
 def _listed_attention(

@@ -35,6 +35,10 @@ class Batch:
     kv_positions: IndexList | None
 
     @property
+    def is_decode(self) -> bool:
+        return bool(self.q_lens.max(initial=0) <= 1)
+
+    @property
     def pool_needed(self) -> int:
         """How many pages, or how many tokens, k and v must have."""
         if self.table is None:

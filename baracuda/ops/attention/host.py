@@ -1,5 +1,6 @@
 """Attention on the cpu device: an online softmax over tiles of queries and keys, in f32 NumPy."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,41 @@ _QUERY_TILE = 256
 _KEY_TILE = 1024
 
 
-def attend(spec: Spec, options: Options, batch: Batch, operands: Operands) -> None:
+def attend(
+    spec: Spec, options: Options, batch: Batch, operands: Operands, before_step: Callable[[], None] = lambda: None
+) -> None:
+    """A step is one tile of queries and one of keys."""
     out = operands.out.host
     lse = np.empty(out.shape[:-1], np.float32) if operands.lse is None else operands.lse.host.reshape(out.shape[:-1])
     if not batch.dense:
         out[:, batch.total_queries :], lse[:, batch.total_queries :] = 0, -np.inf
     q_starts, key_starts = starts(batch.q_lens), starts(batch.kv_lens)
-    for seq, queries in enumerate(batch.q_lens.tolist()):
-        for first in range(0, queries, _QUERY_TILE):
-            rows = np.arange(first, min(first + _QUERY_TILE, queries))
-            at = (seq, rows) if batch.dense else (0, q_starts[seq] + rows)
-            tile = _Tile(spec, options, batch, operands, seq, rows, q_starts[seq], key_starts[seq])
-            # Masked scores may hold anything, and are replaced before they are used.
-            with np.errstate(all="ignore"):
-                out[at], lse[at] = tile.attend(operands.q.host[at])
+    for seq, queries, keys in _query_tiles(options, batch):
+        rows = np.array(queries)
+        at = (seq, rows) if batch.dense else (0, q_starts[seq] + rows)
+        tile = _Tile(spec, options, batch, operands, seq, rows, q_starts[seq], key_starts[seq], operands.q.host[at])
+        for start in keys[::_KEY_TILE]:
+            before_step()
+            tile.add(np.arange(start, min(start + _KEY_TILE, keys.stop)))
+        out[at], lse[at] = tile.result()
+
+
+def step_scores(options: Options, batch: Batch) -> HostArray:
+    """The pairs of a query and a key in each step."""
+    tiles = [
+        len(queries) * np.minimum(np.arange(len(keys), 0, -_KEY_TILE), _KEY_TILE)
+        for _, queries, keys in _query_tiles(options, batch)
+    ]
+    return np.concatenate([np.zeros(0), *tiles])
+
+
+def _query_tiles(options: Options, batch: Batch) -> Iterator[tuple[int, range, range]]:
+    """Each tile's sequence, its queries, and the keys within their reach."""
+    left, right = options.reach
+    for seq, (q_len, kv_len) in enumerate(zip(batch.q_lens.tolist(), batch.kv_lens.tolist(), strict=True)):
+        for first in range(0, q_len, _QUERY_TILE):
+            end, shift = min(first + _QUERY_TILE, q_len), kv_len - q_len
+            yield seq, range(first, end), range(max(0, first + shift - left), min(kv_len, end + shift + right))
 
 
 class _Tile:
@@ -43,39 +65,40 @@ class _Tile:
         rows: HostArray,
         q_start: int,
         key_start: int,
+        q: HostArray,
     ) -> None:
         self.spec, self.options, self.batch, self.operands = spec, options, batch, operands
         self.seq, self.rows = seq, rows
         self.index = rows + int(batch.kv_lens[seq]) - int(batch.q_lens[seq])
         self.q_positions = self.index if batch.q_positions is None else np.ravel(batch.q_positions)[q_start + rows]
         self.kv_positions = None if batch.kv_positions is None else np.ravel(batch.kv_positions)[key_start:]
-
-    def attend(self, q: HostArray) -> tuple[HostArray, HostArray]:
-        spec, operands = self.spec, self.operands
-        q = q.astype(np.float32).transpose(1, 0, 2).reshape(spec.kv_heads, spec.group, len(q), -1)
-        top = np.full((*q.shape[:3], 1), -np.inf, np.float32)
+        self.q = q.astype(np.float32).transpose(1, 0, 2).reshape(spec.kv_heads, spec.group, len(q), -1)
+        self.top = np.full((*self.q.shape[:3], 1), -np.inf, np.float32)
         if operands.sinks is not None:
-            top[:] = self._by_head(operands.sinks.host)
-        total = (top > -np.inf).astype(np.float32)
-        sums = np.zeros((*q.shape[:3], spec.v_head_dim), np.float32)
-        left, right = self.options.reach
-        high = min(int(self.batch.kv_lens[self.seq]), int(self.index[-1]) + right + 1)
-        for start in range(max(0, int(self.index[0]) - left), high, _KEY_TILE):
-            keys = np.arange(start, min(start + _KEY_TILE, high))
-            visible = self._visible(keys)
-            seen = visible.any(axis=0)
-            if not seen.any():
-                continue
-            keys, visible = keys[seen], visible[:, seen]
-            scores = q @ self._read(operands.k.host, operands.k_scale, keys).swapaxes(-1, -2)
-            scores = np.where(visible, self._change(scores, keys), -np.inf)
-            new_top = np.maximum(top, scores.max(axis=-1, keepdims=True))
-            base = np.where(new_top == -np.inf, 0, new_top)
-            weights, correction, top = np.exp(scores - base), np.exp(top - base), new_top
-            total = total * correction + weights.sum(axis=-1, keepdims=True)
-            sums = sums * correction + weights @ self._read(operands.v.host, operands.v_scale, keys)
-        out = np.where(total == 0, 0, sums / total).reshape(spec.heads, len(self.rows), -1)
-        return out.transpose(1, 0, 2), (top + np.log(total)).reshape(spec.heads, -1).T
+            self.top[:] = self._by_head(operands.sinks.host)
+        self.total = (self.top > -np.inf).astype(np.float32)
+        self.sums = np.zeros((*self.q.shape[:3], spec.v_head_dim), np.float32)
+
+    # Masked scores may hold anything, and are replaced before they are used.
+    @np.errstate(all="ignore")
+    def add(self, keys: HostArray) -> None:
+        operands, visible = self.operands, self._visible(keys)
+        seen = visible.any(axis=0)
+        if not seen.any():
+            return
+        keys, visible = keys[seen], visible[:, seen]
+        scores = self.q @ self._read(operands.k.host, operands.k_scale, keys).swapaxes(-1, -2)
+        scores = np.where(visible, self._change(scores, keys), -np.inf)
+        top = np.maximum(self.top, scores.max(axis=-1, keepdims=True))
+        base = np.where(top == -np.inf, 0, top)
+        weights, correction, self.top = np.exp(scores - base), np.exp(self.top - base), top
+        self.total = self.total * correction + weights.sum(axis=-1, keepdims=True)
+        self.sums = self.sums * correction + weights @ self._read(operands.v.host, operands.v_scale, keys)
+
+    @np.errstate(all="ignore")
+    def result(self) -> tuple[HostArray, HostArray]:
+        out = np.where(self.total == 0, 0, self.sums / self.total).reshape(self.spec.heads, len(self.rows), -1)
+        return out.transpose(1, 0, 2), (self.top + np.log(self.total)).reshape(self.spec.heads, -1).T
 
     def _by_head(self, values: HostArray) -> HostArray:
         return values.reshape(self.spec.kv_heads, self.spec.group, 1, 1)

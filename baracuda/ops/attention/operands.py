@@ -41,6 +41,8 @@ class Operands:
 
     def specialise(self, spec: Spec) -> Spec:
         k, v = (None if scale.tokens is None else scale.tokens.dtype for scale in (self.k_scale, self.v_scale))
+        if k is spec.k_token_scales and v is spec.v_token_scales:
+            return spec
         return replace(spec, k_token_scales=k, v_token_scales=v)
 
     def pool_size(self, spec: Spec) -> int:

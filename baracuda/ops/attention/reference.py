@@ -80,7 +80,7 @@ def _attend(q: Floats, k: Floats, v: Floats, variant: Variant) -> tuple[Floats, 
     """One sequence: [T, H, D] each."""
     group = q.shape[1] // k.shape[1]
     visible = variant.visible(len(q), len(k))
-    v = np.where(visible.any(axis=0, keepdims=True).T[..., None], v, 0)
+    v = np.where(np.reshape(visible.any(axis=0), (-1, 1, 1)), v, 0)
     out, lse = np.zeros((*q.shape[:2], v.shape[2])), np.zeros(q.shape[:2])
     for head in range(q.shape[1]):
         score = np.where(visible, variant.scores(q[:, head], k[:, head // group], head), -np.inf)

@@ -12,9 +12,8 @@ from .batch import Batch, starts
 from .cascade import Prefix
 from .family import Family
 from .spec import Options, Spec
-from .work import FIELD, HEADER, ITEM_FIELDS, Extent, Writer
+from .work import FIELD, HEADER, ITEM_FIELDS, TOKEN_BACK, TOKEN_QUERY, TOKEN_SLOT, Extent, Writer
 
-_QUERY, _BACK, _SLOT = range(3)
 _SEQ, _BATCH, _TOKEN_START, _TOKEN_COUNT = (FIELD[name] for name in ("seq", "batch", "token_start", "token_count"))
 
 
@@ -24,6 +23,10 @@ class Schedule:
     extent: Extent
     # For each family, the steps that one block of each item takes, in the order of the items.
     spans: list[HostArray]
+    # The writer's own arrays, which may still be changed in place.
+    items: list[HostArray]
+    tokens: HostArray
+    merges: HostArray
 
 
 def _runs(counts: HostArray) -> tuple[HostArray, HostArray]:
@@ -37,8 +40,8 @@ def _segments(batch: Batch, prefixes: Sequence[Prefix]) -> tuple[HostArray, Host
     q_starts = starts(batch.q_lens)
     seq, place = _runs(batch.q_lens)
     tokens = np.zeros((batch.total_queries, 4), np.int32)
-    tokens[:, _QUERY] = np.arange(batch.total_queries)
-    tokens[:, _BACK] = place - batch.q_lens[seq]
+    tokens[:, TOKEN_QUERY] = np.arange(batch.total_queries)
+    tokens[:, TOKEN_BACK] = place - batch.q_lens[seq]
     own = np.zeros((len(q_starts), len(ITEM_FIELDS)), np.int32)
     own[:, _SEQ] = np.arange(len(own))
     own[:, _BATCH] = own[:, _SEQ] * batch.dense
@@ -53,7 +56,7 @@ def _segments(batch: Batch, prefixes: Sequence[Prefix]) -> tuple[HostArray, Host
     for segment, (seqs, start, end) in zip(shared, prefixes, strict=True):
         member, place = _runs(batch.q_lens[seqs])
         entries = tokens[q_starts[seqs][member] + place]
-        entries[:, _BACK] += batch.kv_lens[seqs][member] - end
+        entries[:, TOKEN_BACK] += batch.kv_lens[seqs][member] - end
         segment[[_TOKEN_START, _TOKEN_COUNT]] = count, len(entries)
         segment[[FIELD["key_floor"], FIELD["kv_len"], FIELD["takes_sinks"]]] = start, end, 0
         own[seqs, FIELD["key_floor"]] = np.maximum(own[seqs, FIELD["key_floor"]], end)
@@ -71,7 +74,7 @@ def _cut_tiles(segments: HostArray, tokens: HostArray, family: Family) -> HostAr
         tiles[:, _TOKEN_COUNT] = np.minimum(tiles[:, _TOKEN_COUNT] - place * family.tokens, family.tokens)
     # A short tile repeats its last token.
     within = np.minimum(np.arange(tiles[:, _TOKEN_COUNT].max())[:, None], tiles[:, _TOKEN_COUNT] - 1)
-    backs = tokens[:, _BACK][tiles[:, _TOKEN_START] + within]
+    backs = tokens[:, TOKEN_BACK][tiles[:, _TOKEN_START] + within]
     tiles[:, FIELD["back_min"]], tiles[:, FIELD["back_max"]] = backs.min(axis=0), backs.max(axis=0)
     return tiles
 
@@ -130,19 +133,19 @@ def _choose_splits(
 
 def _assign_slots(tokens: HostArray, tiles: HostArray, queries: int) -> HostArray:
     """Give each query whose result comes in parts a run of slots; returns the merges."""
-    tokens[:, _SLOT] = -1
+    tokens[:, TOKEN_SLOT] = -1
     if len(tokens) == queries and tiles[:, FIELD["splits"]].max(initial=1) == 1:
         return np.zeros((0, 4), np.int32)
     tiles = tiles[np.argsort(tiles[:, _TOKEN_START])]
     parts = np.repeat(tiles[:, FIELD["splits"]], tiles[:, _TOKEN_COUNT])
-    query = tokens[:, _QUERY]
+    query = tokens[:, TOKEN_QUERY]
     totals = np.bincount(query, parts, queries).astype(np.int32)
     merged = np.flatnonzero(totals[query] > 1)
     merged = merged[np.argsort(query[merged], kind="stable")]
-    tokens[merged, _SLOT] = starts(parts[merged])
+    tokens[merged, TOKEN_SLOT] = starts(parts[merged])
     rows = merged[merged < queries]
     batches = np.repeat(tiles[:, _BATCH], tiles[:, _TOKEN_COUNT])[rows]
-    return np.stack([rows, tokens[rows, _SLOT], totals[rows], batches], axis=1)
+    return np.stack([rows, tokens[rows, TOKEN_SLOT], totals[rows], batches], axis=1)
 
 
 def _workers(spec: Spec, families: Sequence[Family], steps: list[HostArray]) -> int:
@@ -185,7 +188,7 @@ def schedule(
     workers = families[-1].resident
     if families[-1].persistent and len(step_lists[-1]) and batch.device_lengths is None:
         workers = _workers(spec, families, step_lists)
-    blocks, span_lists = [], []
+    blocks, span_lists, item_lists = [], [], []
     for index, (family, items, spans) in enumerate(zip(families, tile_lists, step_lists, strict=True)):
         if len(items):
             resident = workers if family.persistent else family.resident
@@ -208,6 +211,7 @@ def schedule(
             header[at : at + 2] = writer.add(items), len(items)
         blocks.append(len(items) * family.blocks_an_item)
         span_lists.append(spans)
+        item_lists.append(items)
 
     merges = _assign_slots(tokens, np.concatenate(tile_lists), batch.total_queries)
     slots = int(merges[:, 2].sum())
@@ -218,4 +222,5 @@ def schedule(
     header[HEADER["tokens"]] = writer.add(tokens)
     header[HEADER["merges"]], header[HEADER["merge_count"]] = writer.add(merges), len(merges)
     header[HEADER["longest"]] = batch.kv_lens.max(initial=0)
-    return Schedule(writer, Extent(tuple(blocks), len(merges), slots, writer.size), span_lists)
+    extent = Extent(tuple(blocks), len(merges), slots, writer.size)
+    return Schedule(writer, extent, span_lists, item_lists, tokens, merges)

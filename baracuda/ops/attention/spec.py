@@ -2,12 +2,12 @@
 
 import math
 import numbers
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
-from ... import dtypes
+from ... import backends, dtypes
 from ...dtypes import DType
 from ...errors import InvalidInput
 from ...expr import Expr, trace
@@ -66,6 +66,17 @@ class Options:
         return cls(**values)
 
     @property
+    def settings(self) -> tuple[Any, ...]:
+        """The values that hold for every batch and are not part of a Spec."""
+        numbers = self.scale, self.window_left, self.window_right, self.soft_cap
+        return (*numbers, self.causal, self.layout, self.batch_invariant, self.cascade)
+
+    def without_arrays(self) -> "Options":
+        """For a runner that outlives its call. Positions leave a mark, since they change what a window bounds."""
+        cleared: Any = dict.fromkeys(("mask", "kv_positions", "alibi_slopes", "sinks", "k_scale", "v_scale", "levels"))
+        return replace(self, q_positions=() if self.has_positions else None, **cleared)
+
+    @property
     def has_positions(self) -> bool:
         return self.q_positions is not None or self.kv_positions is not None
 
@@ -85,6 +96,14 @@ def finite_number(op: str, name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not math.isfinite(value) or abs(float(value)) > 3.4e38:
         raise InvalidInput(f"{op}: expected {name} to be a finite number, got {value!r}")
     return float(value)
+
+
+def positive_number(op: str, name: str, value: Any) -> float:
+    """Infinity counts, as the largest finite number."""
+    number = finite_number(op, name, 3e38 if isinstance(value, float) and value > 3e38 else value)
+    if number <= 0:
+        raise InvalidInput(f"{op}: expected {name} above 0, got {value!r}")
+    return number
 
 
 @dataclass(frozen=True)
@@ -108,6 +127,39 @@ class Spec:
     k_token_scales: DType | None = None
     v_token_scales: DType | None = None
 
+    @classmethod
+    def parse(
+        cls,
+        op: str,
+        options: Options,
+        num_heads: Any,
+        num_kv_heads: Any,
+        head_dim: Any,
+        v_head_dim: Any,
+        dtype: Any,
+        kv_dtype: Any,
+        page_size: int,
+    ) -> "Spec":
+        stored = dtypes.resolve(dtype if kv_dtype is None else kv_dtype, op)
+        spec = cls(
+            heads=whole_number(op, "num_heads", num_heads),
+            kv_heads=whole_number(op, "num_kv_heads", num_kv_heads),
+            head_dim=whole_number(op, "head_dim", head_dim),
+            v_head_dim=whole_number(op, "v_head_dim", head_dim if v_head_dim is None else v_head_dim),
+            dtype=dtypes.resolve(dtype, op),
+            kv_dtype=stored,
+            page_size=page_size,
+            masked=options.mask is not None,
+            positions=options.has_positions,
+            soft_cap=options.soft_cap > 0,
+            alibi=options.alibi_slopes is not None,
+            score_mod=options.score_mod,
+            k_token_scales=_expected_scales(op, options.k_scale, stored),
+            v_token_scales=_expected_scales(op, options.v_scale, stored),
+        )
+        spec.check(op)
+        return spec
+
     @property
     def group(self) -> int:
         return self.heads // self.kv_heads
@@ -130,3 +182,11 @@ class Spec:
         for dim in (self.head_dim, self.v_head_dim):
             if dim % 8 or not 8 <= dim <= MAX_HEAD_DIM:
                 raise InvalidInput(f"{op}: expected a head dim that is a multiple of 8 up to {MAX_HEAD_DIM}, got {dim}")
+
+
+def _expected_scales(op: str, given: Any, stored: DType) -> DType | None:
+    """The type of the per-token scales to compile for. INT8 is expected to come with the cache's."""
+    if given is None:
+        return dtypes.BF16 if stored == dtypes.I8 else None
+    array = backends.view(given, op)
+    return None if array.ndim < 2 else array.dtype if array.dtype in dtypes.FLOATS else dtypes.F32

@@ -68,6 +68,7 @@ ITEM_FIELDS = (
     "splits",
     "split",
 )
+TOKEN_QUERY, TOKEN_BACK, TOKEN_SLOT = range(3)
 FIELD = {name: index for index, name in enumerate(ITEM_FIELDS)}
 
 

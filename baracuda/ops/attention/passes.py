@@ -1,0 +1,168 @@
+"""A run's launches. Usually there is one for each family and one merge; long work is cut into short passes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...backends import Limits
+from ...dtypes import HostArray
+from ...errors import Unsupported
+from ..call import Call
+from . import launch
+from .family import Family
+from .launch import KernelSet
+from .schedule import Schedule
+from .spec import Spec
+from .work import FIELD, HEADER, HEADER_WORDS, TOKEN_SLOT, Extent, partial_row
+
+MERGE = -1
+MAX_PASSES = 100_000
+# Split keys' partial results take about this much at most. Beyond it, the queries go in rounds that reuse it.
+_SCRATCH_BYTES = 256 << 20
+# The device runs part empty while a pass's last blocks end, so a block may take only this part of a pass.
+_BLOCK_SHARE = 1 / 12
+_LEAST_SPLIT_KEYS = 256
+
+
+class Pass(NamedTuple):
+    """`size` of a family's blocks from `first` on; or that many merges, from the list at word `first` of the work."""
+
+    family: int
+    first: int
+    size: int
+    # 0 where it was not estimated.
+    ms: float = 0.0
+
+
+class Pace(NamedTuple):
+    """Milliseconds on a full device: for one step of one block of each family, and for merging one slot."""
+
+    step_ms: Sequence[float]
+    slot_ms: float
+
+
+def whole_passes(families: Sequence[Family], room: Extent) -> list[Pass]:
+    passes = [Pass(index, 0, room.blocks[index]) for index in launch.launch_order(families, room.blocks)]
+    return [*passes, Pass(MERGE, 0, room.merges)] if room.merges else passes
+
+
+def record_passes(
+    call: Call, spec: Spec, kernels: KernelSet, passes: Sequence[Pass], values: dict[str, Any], exact: bool
+) -> list[int]:
+    """Returns, for each pass, the place of its launch among the call's."""
+    call.pack(kernels.families[0].kernel, values)
+    places = []
+    for place, (index, first, count, ms) in enumerate(passes):
+        if index == MERGE:
+            own_list = {"work": values["work"][first:]} if first else {}
+            call.launch(kernels.merge, launch.merge_grid(spec, call.limits, count), **values | own_list)
+        else:
+            family, leads = kernels.families[index], int(place == 0 or ms > 0)
+            part = {"family": index, "first_work": first, "work_limit": first + count, "leads": leads}
+            call.launch(family.kernel, launch.family_grid(family, call.limits, count, exact), **values, **part)
+        places.append(len(call.launches) - 1)
+    return places
+
+
+def most_slots(spec: Spec, limits: Limits) -> int:
+    """The slots of one round. Its last tile may overhang by as many again."""
+    return max(min(_SCRATCH_BYTES, limits.binding_bytes // 2) // (4 * spec.heads * partial_row(spec)), 1)
+
+
+def with_short_blocks(family: Family, step_ms: float, pass_ms: float, longest: int, slots: int) -> Family:
+    """The family with keys split so that no block holds up a pass, as far as `slots` allow for `longest` keys."""
+    span = max(int(_BLOCK_SHARE * pass_ms / (step_ms * family.resident)), _LEAST_SPLIT_KEYS // family.keys)
+    # A power of two, so that noise in the calibration seldom changes the rounding of a result.
+    span = 1 << span.bit_length() - 1
+    span = max(span, -(-longest // (family.keys * max(slots // family.tokens, 1))))
+    return replace(family, most_span=min(span, family.most_span))
+
+
+def block_steps(spans: HostArray) -> HostArray:
+    """Loading a block's queries and storing its result count as one more step."""
+    return spans + 1
+
+
+def longest_whole_ms(planned: Schedule, families: Sequence[Family], pace: Pace) -> float:
+    """The longest launch, if none were cut."""
+    return max(
+        step_ms * max(int(steps.sum()) * family.blocks_an_item, int(steps.max(initial=0)) * family.resident)
+        for family, steps, step_ms in zip(families, map(block_steps, planned.spans), pace.step_ms, strict=True)
+    )
+
+
+def timed_passes(
+    planned: Schedule, families: Sequence[Family], pace: Pace, pass_ms: float, room: Extent | None, slots: int
+) -> tuple[list[Pass], int]:
+    """Passes of at most `pass_ms`, and the slots that they use.
+
+    With a `room`, they cover it, so that they stay right for any later batch, and the merge is left whole.
+    Otherwise the schedule is rewritten in place into rounds of `slots`.
+    """
+    writer, merges = planned.writer, planned.merges
+    # Only in this order does a persistent family's block tell its item.
+    writer.header[HEADER["heads_together"]] = families[-1].blocks_an_item
+    slots = 1 << 30 if room else slots
+    token_rounds = np.maximum(planned.tokens[:, TOKEN_SLOT], 0) // slots
+    item_rounds = [token_rounds[items[:, FIELD["token_start"]]] for items in planned.items]
+    merge_rounds = np.zeros(len(merges), np.int32) if room else _reuse_slots(planned, item_rounds, slots)
+    passes: list[Pass] = []
+    for current in range(int(merge_rounds.max(initial=0)) + 1):
+        for index in launch.launch_order(families, (room or planned.extent).blocks):
+            family, step_ms = families[index], pace.step_ms[index]
+            low, high = np.searchsorted(item_rounds[index], [current, current + 1]).tolist()
+            block_ms = np.repeat(block_steps(planned.spans[index][low:high]) * step_ms, family.blocks_an_item)
+            start = low * family.blocks_an_item
+            # However few the blocks, a pass lasts as long as its longest.
+            cut = [
+                Pass(index, start + first, end - first, max(ms, float(block_ms[first:end].max()) * family.resident))
+                for first, end, ms in equal_parts(block_ms, pass_ms)
+            ]
+            if room:
+                last = cut.pop() if cut else Pass(index, 0, 0)
+                cut.append(last._replace(size=room.blocks[index] - last.first))
+            passes += cut
+        if room:
+            passes += [Pass(MERGE, 0, room.merges, planned.extent.slots * pace.slot_ms)] if room.merges else []
+            continue
+        rows = merges[merge_rounds == current]
+        for first, end, ms in equal_parts(rows[:, 2] * pace.slot_ms, pass_ms):
+            header = np.zeros(HEADER_WORDS, np.int32)
+            header[[HEADER["merges"], HEADER["merge_count"]]] = HEADER_WORDS, end - first
+            passes.append(Pass(MERGE, writer.add(np.append(header, rows[first:end])), end - first, ms))
+    _check_count(len(passes))
+    return passes, int((merges[:, 1] + merges[:, 2]).max(initial=0))
+
+
+def equal_parts(costs: HostArray, most: float) -> list[tuple[int, int, float]]:
+    """(first, end, cost) of the fewest runs of about equal cost that stay within `most`, but for one element."""
+    if not len(costs):
+        return []
+    sums = np.append(0, costs.cumsum())
+    count = int(np.ceil(min(sums[-1] / most, len(costs))))
+    _check_count(count)
+    bounds = np.unique([0, *np.searchsorted(sums, sums[-1] * np.arange(1, count) / count), len(costs)])
+    return list(zip(bounds[:-1].tolist(), bounds[1:].tolist(), np.diff(sums[bounds]).tolist(), strict=True))
+
+
+def _check_count(passes: int) -> None:
+    if passes > MAX_PASSES:
+        raise Unsupported(f"expected a max_ms that needs at most {MAX_PASSES} chunks, got one that needs {passes}")
+
+
+def _reuse_slots(planned: Schedule, item_rounds: list[HostArray], slots: int) -> HostArray:
+    """Sort items and their rounds by round, and number each round's slots from 0. Returns the merges' rounds."""
+    tokens, merges = planned.tokens, planned.merges
+    tile_rounds = np.full(len(tokens), -1)
+    for items, spans, rounds in zip(planned.items, planned.spans, item_rounds, strict=True):
+        tile_rounds[items[:, FIELD["token_start"]]] = rounds
+        order = np.argsort(rounds, kind="stable")
+        items[:], spans[:], rounds[:] = items[order], spans[order], rounds[order]
+    # Slots rise with the queries, and so do the rounds of the tiles that have any.
+    queries = merges[:, 0]
+    merge_rounds: HostArray = np.maximum.accumulate(tile_rounds)[queries]
+    merges[:, 1] -= merge_rounds * slots
+    tokens[queries, TOKEN_SLOT] = merges[:, 1]
+    return merge_rounds

@@ -1,0 +1,114 @@
+"""How long attention takes on a device, and how `chunked_attention` would cut it."""
+
+import bisect
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ... import backends
+from ...backends import HOST
+from ...errors import InvalidInput
+from ...layouts import whole_number
+from . import calibration, host
+from .batch import Batch, make_batch
+from .passes import Pass, equal_parts
+from .planner import DEFAULT_MAX_MS, FILL, Planner
+from .spec import Options, Spec, positive_number
+
+# macOS's, the shortest among the desktops.
+WATCHDOG_MS = 1000.0
+_NEVER_CUT_MS = 1e30
+_LONGEST_SEARCHED = 1 << 24
+
+
+class Chunk(NamedTuple):
+    """One submit: `size` workgroups of a kernel, rows of the merge, or tiles on the cpu."""
+
+    kernel: str
+    size: int
+    estimated_ms: float
+
+
+@dataclass(frozen=True)
+class ChunkPlan:
+    chunks: tuple[Chunk, ...]
+    workspace_bytes: int
+
+    @property
+    def estimated_ms(self) -> float:
+        return sum(chunk.estimated_ms for chunk in self.chunks)
+
+    @property
+    def longest_ms(self) -> float:
+        return max((chunk.estimated_ms for chunk in self.chunks), default=0.0)
+
+
+class AttentionTimeModel:
+    """Estimates for `attention` with these heads and options. The device is measured on first use, once a process."""
+
+    def __init__(
+        self,
+        *,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: Any,
+        kv_dtype: Any = None,
+        v_head_dim: int | None = None,
+        kernel: str | None = None,
+        device: Any = None,
+        **options: Any,
+    ) -> None:
+        op, self.device = "AttentionTimeModel", backends.device(device)
+        chosen = Options.parse(op, options)
+        self._spec = Spec.parse(op, chosen, num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, 0)
+        self._planner = Planner(op, self.device, chosen, kernel, always_timed=True)
+
+    def chunk_plan(
+        self, q_len: int, kv_len: int | None = None, *, batch: int = 1, max_ms: float = DEFAULT_MAX_MS
+    ) -> ChunkPlan:
+        """What `chunked_attention` does with this problem. With no `kv_len`, there are as many keys as queries."""
+        op, spec, options = self._planner.op, self._spec, self._planner.options
+        planner = replace(self._planner, max_ms=positive_number(op, "max_ms", max_ms))
+        seqs, queries = whole_number(op, "batch", batch), whole_number(op, "q_len", q_len)
+        keys = queries if kv_len is None else whole_number(op, "kv_len", kv_len)
+        positions = options.q_positions, options.kv_positions
+        problem = make_batch(op, self.device, [keys] * seqs, [queries] * seqs, options.mask, *positions, dense=True)
+        prefixes = planner.shared_prefixes(spec, problem, options.levels)
+        if self.device is HOST:
+            return ChunkPlan(tuple(Chunk("numpy", p.size, p.ms) for p in host_passes(planner, spec, problem)), 0)
+        work, waiting = planner.plan(spec, problem, prefixes), calibration.wait_ms(self.device)
+        chunks = [Chunk(work.kernel_name(one), one.size, one.ms + waiting) for one in work.passes]
+        return ChunkPlan(tuple(chunks), work.partial_bytes(spec))
+
+    def estimate_ms(self, q_len: int, kv_len: int | None = None, *, batch: int = 1) -> float:
+        """The time of the problem in a single pass."""
+        return self.chunk_plan(q_len, kv_len, batch=batch, max_ms=_NEVER_CUT_MS).estimated_ms
+
+    def risks_timeout(
+        self, q_len: int, kv_len: int | None = None, *, batch: int = 1, watchdog_ms: float = WATCHDOG_MS
+    ) -> bool:
+        """Whether a single pass could outlast the watchdog, allowing for the model's error."""
+        allowed = FILL * positive_number(self._planner.op, "watchdog_ms", watchdog_ms)
+        return self.estimate_ms(q_len, kv_len, batch=batch) > allowed
+
+    def longest_single_pass(self, max_ms: float = DEFAULT_MAX_MS, *, batch: int = 1) -> int:
+        """The most tokens that can attend to themselves within `max_ms`, with the same allowance. At most 2**24."""
+        op, options = self._planner.op, self._planner.options
+        if options.mask is not None or options.has_positions:
+            raise InvalidInput(f"{op}: expected no mask or positions in a search over lengths, which they fix")
+        max_ms = positive_number(op, "max_ms", max_ms)
+
+        def too_long(tokens: int) -> bool:
+            return self.risks_timeout(tokens, batch=batch, watchdog_ms=max_ms)
+
+        high = 1
+        while high < _LONGEST_SEARCHED and not too_long(high):
+            high *= 2
+        return high // 2 + bisect.bisect(range(high // 2 + 1, high + 1), False, key=too_long)
+
+
+def host_passes(planner: Planner, spec: Spec, batch: Batch) -> list[Pass]:
+    """Runs of the cpu version's steps."""
+    step_ms = host.step_scores(planner.options, batch) * calibration.host_score_ms(spec)
+    with planner.naming_errors():
+        return [Pass(0, first, end - first, ms) for first, end, ms in equal_parts(step_ms, planner.pass_ms)]
