@@ -67,6 +67,7 @@ class PageLedger:
         self._generations = Generations()
         self._ids = itertools.count()  # never reused, so that a freed sequence stays an error
         self._borrowed_tails: set[int] = set()  # sequences whose last page may be shared or indexed
+        self._last_table: tuple[object, PageTable] | None = None
 
     @property
     def free_pages(self) -> int:
@@ -95,8 +96,14 @@ class PageLedger:
 
     def page_table(self, seqs: Any) -> PageTable:
         seqs, holdings = self._batch("page_table", seqs)
-        lengths = np.array([holding.length for holding in holdings], np.int32)
-        return snapshot_table(joined_pages(holdings), lengths, self.page_size, Snapshot(self._generations, seqs))
+        lengths = [holding.length for holding in holdings]
+        # Each layer of a step gets the same object, by which attention knows that it need not plan again.
+        state = (self._generations.clock, seqs, lengths)
+        if self._last_table is None or self._last_table[0] != state:
+            snapshot = Snapshot(self._generations, seqs)
+            table = snapshot_table(joined_pages(holdings), np.array(lengths, np.int32), self.page_size, snapshot)
+            self._last_table = state, table
+        return self._last_table[1]
 
     def pages_needed(self, seqs: Any, counts: Any) -> int:
         """How many free pages `reserve(seqs, counts)` would take, copies of shared last pages included."""

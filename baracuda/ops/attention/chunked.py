@@ -67,7 +67,7 @@ class _Chunked(OneShot):
             self.on_progress(done, len(bounds) - 1)
 
     def _attend_on_host(self, operands: Operands) -> None:
-        passes = host_passes(self._planner, self._spec, self._batch)
+        passes, tile = host_passes(self._planner, self._spec, self._batch)
         chunks_done = {one.first: done for done, one in enumerate(passes) if done}
         steps = itertools.count()
 
@@ -75,7 +75,7 @@ class _Chunked(OneShot):
             if done := chunks_done.get(next(steps)):
                 self.on_progress(done, len(passes))
 
-        host.attend(self._spec, self._options, self._batch, operands, before_step)
+        host.attend(self._spec, self._options, self._batch, operands, tile, before_step)
         self.on_progress(max(len(passes), 1), max(len(passes), 1))
 
 

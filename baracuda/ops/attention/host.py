@@ -11,12 +11,17 @@ from .batch import Batch, starts
 from .operands import Operands, Scale
 from .spec import Options, Spec
 
-_QUERY_TILE = 256
-_KEY_TILE = 1024
+QUERY_TILE = 256
+KEY_TILE = 1024
 
 
 def attend(
-    spec: Spec, options: Options, batch: Batch, operands: Operands, before_step: Callable[[], None] = lambda: None
+    spec: Spec,
+    options: Options,
+    batch: Batch,
+    operands: Operands,
+    query_tile: int = QUERY_TILE,
+    before_step: Callable[[], None] = lambda: None,
 ) -> None:
     """A step is one tile of queries and one of keys."""
     out = operands.out.host
@@ -24,31 +29,31 @@ def attend(
     if not batch.dense:
         out[:, batch.total_queries :], lse[:, batch.total_queries :] = 0, -np.inf
     q_starts, key_starts = starts(batch.q_lens), starts(batch.kv_lens)
-    for seq, queries, keys in _query_tiles(options, batch):
+    for seq, queries, keys in _query_tiles(options, batch, query_tile):
         rows = np.array(queries)
         at = (seq, rows) if batch.dense else (0, q_starts[seq] + rows)
         tile = _Tile(spec, options, batch, operands, seq, rows, q_starts[seq], key_starts[seq], operands.q.host[at])
-        for start in keys[::_KEY_TILE]:
+        for start in keys[::KEY_TILE]:
             before_step()
-            tile.add(np.arange(start, min(start + _KEY_TILE, keys.stop)))
+            tile.add(np.arange(start, min(start + KEY_TILE, keys.stop)))
         out[at], lse[at] = tile.result()
 
 
-def step_scores(options: Options, batch: Batch) -> HostArray:
+def step_scores(options: Options, batch: Batch, query_tile: int) -> HostArray:
     """The pairs of a query and a key in each step."""
     tiles = [
-        len(queries) * np.minimum(np.arange(len(keys), 0, -_KEY_TILE), _KEY_TILE)
-        for _, queries, keys in _query_tiles(options, batch)
+        len(queries) * np.minimum(np.arange(len(keys), 0, -KEY_TILE), KEY_TILE)
+        for _, queries, keys in _query_tiles(options, batch, query_tile)
     ]
     return np.concatenate([np.zeros(0), *tiles])
 
 
-def _query_tiles(options: Options, batch: Batch) -> Iterator[tuple[int, range, range]]:
+def _query_tiles(options: Options, batch: Batch, query_tile: int) -> Iterator[tuple[int, range, range]]:
     """Each tile's sequence, its queries, and the keys within their reach."""
     left, right = options.reach
     for seq, (q_len, kv_len) in enumerate(zip(batch.q_lens.tolist(), batch.kv_lens.tolist(), strict=True)):
-        for first in range(0, q_len, _QUERY_TILE):
-            end, shift = min(first + _QUERY_TILE, q_len), kv_len - q_len
+        for first in range(0, q_len, query_tile):
+            end, shift = min(first + query_tile, q_len), kv_len - q_len
             yield seq, range(first, end), range(max(0, first + shift - left), min(kv_len, end + shift + right))
 
 

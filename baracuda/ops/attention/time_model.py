@@ -17,7 +17,8 @@ from .spec import Options, Spec, positive_number
 # macOS's, the shortest among the desktops.
 WATCHDOG_MS = 1000.0
 _NEVER_CUT_MS = 1e30
-_LONGEST_SEARCHED = 1 << 24
+_LONGEST_SEARCHED = 1 << 20
+_FEWEST_HOST_QUERIES = 32
 
 
 class Chunk(NamedTuple):
@@ -75,7 +76,8 @@ class AttentionTimeModel:
         problem = make_batch(op, self.device, [keys] * seqs, [queries] * seqs, options.mask, *positions, dense=True)
         prefixes = planner.shared_prefixes(spec, problem, options.levels)
         if self.device is HOST:
-            return ChunkPlan(tuple(Chunk("numpy", p.size, p.ms) for p in host_passes(planner, spec, problem)), 0)
+            passes, _ = host_passes(planner, spec, problem)
+            return ChunkPlan(tuple(Chunk("numpy", one.size, one.ms) for one in passes), 0)
         work, waiting = planner.plan(spec, problem, prefixes), calibration.wait_ms(self.device)
         chunks = [Chunk(work.kernel_name(one), one.size, one.ms + waiting) for one in work.passes]
         return ChunkPlan(tuple(chunks), work.partial_bytes(spec))
@@ -92,7 +94,7 @@ class AttentionTimeModel:
         return self.estimate_ms(q_len, kv_len, batch=batch) > allowed
 
     def longest_single_pass(self, max_ms: float = DEFAULT_MAX_MS, *, batch: int = 1) -> int:
-        """The most tokens that can attend to themselves within `max_ms`, with the same allowance. At most 2**24."""
+        """The most tokens that can attend to themselves within `max_ms`, with the same allowance. At most 2**20."""
         op, options = self._planner.op, self._planner.options
         if options.mask is not None or options.has_positions:
             raise InvalidInput(f"{op}: expected no mask or positions in a search over lengths, which they fix")
@@ -107,8 +109,12 @@ class AttentionTimeModel:
         return high // 2 + bisect.bisect(range(high // 2 + 1, high + 1), False, key=too_long)
 
 
-def host_passes(planner: Planner, spec: Spec, batch: Batch) -> list[Pass]:
-    """Runs of the cpu version's steps."""
-    step_ms = host.step_scores(planner.options, batch) * calibration.host_score_ms(spec)
+def host_passes(planner: Planner, spec: Spec, batch: Batch) -> tuple[list[Pass], int]:
+    """Runs of the cpu version's steps, and the queries in a step."""
+    score_ms, tile = calibration.host_score_ms(spec), host.QUERY_TILE
+    query_ms = score_ms * min(host.KEY_TILE, int(batch.kv_lens.max(initial=0)))
+    while tile > _FEWEST_HOST_QUERIES and 2 * tile * query_ms > planner.pass_ms and not planner.options.batch_invariant:
+        tile //= 2
     with planner.naming_errors():
-        return [Pass(0, first, end - first, ms) for first, end, ms in equal_parts(step_ms, planner.pass_ms)]
+        parts = equal_parts(host.step_scores(planner.options, batch, tile) * score_ms, planner.pass_ms)
+    return [Pass(0, first, end - first, ms) for first, end, ms in parts], tile
