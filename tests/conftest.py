@@ -59,3 +59,14 @@ def with_binding_limit(wgpu):
         return device
 
     return open_device
+
+
+@pytest.fixture
+def place(device, monkeypatch):
+    """Where torch tensors go to be served by `device`, which is made the default for host tensors."""
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("BARACUDA_DEVICE", device.name)
+    if device.backend == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    torch.manual_seed(0)
+    return "cuda" if device.backend == "cuda" else "cpu"

@@ -1,0 +1,1 @@
+"""baracuda inside other libraries: `torch`, `transformers`, `flashinfer` and `distributed`. Each needs PyTorch."""

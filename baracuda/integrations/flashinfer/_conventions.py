@@ -1,0 +1,130 @@
+"""FlashInfer's ways of stating things, turned into baracuda's."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+import baracuda as bc
+
+from ...dtypes import HostArray
+from ...layouts import integer_array
+
+Tensor = torch.Tensor
+
+LOG2_E = math.log2(math.e)
+# These differ only in speed, so baracuda's choice of kernel serves for each.
+_BACKENDS = ("auto", "fa2", "fa3")
+
+
+def refuse(op: str, **options: Any) -> None:
+    """Raises for the first of these options that is switched on."""
+    for name, value in options.items():
+        if not (value is None or (isinstance(value, int | list | tuple | dict) and not value)):
+            raise bc.Unsupported(f"{op}: {name} is not supported")
+
+
+def check_backend(op: str, backend: str) -> None:
+    if backend not in _BACKENDS:
+        raise bc.Unsupported(f"{op}: backend={backend!r} is not supported; expected one of {', '.join(_BACKENDS)}")
+
+
+def check_layout(op: str, kv_layout: str) -> None:
+    if kv_layout not in ("NHD", "HND"):
+        raise bc.InvalidInput(f"{op}: expected kv_layout 'NHD' or 'HND', got {kv_layout!r}")
+
+
+def check_output_dtype(op: str, name: str, wanted: Any, q_dtype: Any) -> None:
+    if wanted is not None and bc.dtypes.resolve(wanted, op) != bc.dtypes.resolve(q_dtype, op):
+        raise bc.Unsupported(f"{op}: {name}={wanted} is not supported; the output has q's type, {q_dtype}")
+
+
+def on_host(values: Any) -> Any:
+    """Planning reads its index tensors back, as FlashInfer's does."""
+    return values.cpu().numpy() if isinstance(values, Tensor) else values
+
+
+def lengths(op: str, name: str, indptr: Any) -> HostArray:
+    offsets = integer_array(op, name, on_host(indptr)).astype(np.int64)
+    steps = np.diff(offsets)
+    if offsets[:1].tolist() != [0] or steps.min(initial=0) < 0:
+        raise bc.InvalidInput(f"{op}: expected {name} to start at 0 and never fall, got {offsets}")
+    return steps
+
+
+def page_table(indptr: Any, indices: Any, last_page_len: Any, page_size: int) -> bc.PageTable:
+    return bc.PageTable.from_csr(on_host(indptr), on_host(indices), on_host(last_page_len), page_size)
+
+
+def split_cache(op: str, cache: Any, kv_layout: str) -> tuple[Tensor, Tensor]:
+    """K and V pages from a pair, or from one tensor with K and V on axis 1. Pages of 1 may lack the token axis."""
+    if isinstance(cache, Tensor) and cache.ndim in (4, 5) and cache.shape[1] == 2:
+        cache = cache.unbind(1)
+    if not isinstance(cache, tuple | list) or len(cache) != 2:
+        given = tuple(cache.shape) if isinstance(cache, Tensor) else type(cache).__name__
+        raise bc.InvalidInput(f"{op}: expected paged_kv_cache to be (k, v) or [pages, 2, ...], got {given}")
+    k, v = cache
+    token_axis = 1 if kv_layout == "NHD" else 2
+    return (k.unsqueeze(token_axis), v.unsqueeze(token_axis)) if k.ndim == 3 else (k, v)
+
+
+def custom_masks(op: str, flat: Any, packed: Any, q_lens: Any, kv_lens: Any) -> list[bc.BlockMask] | None:
+    """From each sequence's [queries, keys] booleans end to end, or from their bits, which start on whole bytes."""
+    if flat is None and packed is None:
+        return None
+    if len(q_lens) != len(kv_lens):
+        raise bc.InvalidInput(f"{op}: expected queries for {len(kv_lens)} sequences, got {len(q_lens)}")
+    sizes = np.multiply(q_lens, kv_lens, dtype=np.int64)
+    if packed is None:
+        visible, room = np.ravel(on_host(flat)), sizes
+    else:
+        visible, room = np.unpackbits(on_host(packed), bitorder="little").view(np.bool_), sizes + -sizes % 8
+    if len(visible) != room.sum():
+        name = "custom_mask" if packed is None else "packed_custom_mask"
+        raise bc.InvalidInput(f"{op}: expected {name} to hold {room.sum()} bits, got {len(visible)}")
+    return [
+        bc.BlockMask.from_dense(visible[start : start + size].reshape(queries, keys))
+        for start, size, queries, keys in zip(np.cumsum(room) - room, sizes, q_lens, kv_lens, strict=True)
+    ]
+
+
+def score_options(
+    op: str,
+    heads: int,
+    causal: bool,
+    pos_encoding_mode: str,
+    window_left: int,
+    logits_soft_cap: float | None,
+    sm_scale: float | None,
+) -> dict[str, Any]:
+    options = {"causal": causal, "window_left": window_left, "soft_cap": logits_soft_cap, "scale": sm_scale}
+    if pos_encoding_mode == "NONE":
+        return options
+    if pos_encoding_mode != "ALIBI":
+        raise bc.Unsupported(f"{op}: pos_encoding_mode={pos_encoding_mode!r} is not supported; rotate q and k first")
+    # FlashInfer's bias is signed and precedes the cap. Only under these conditions is its softmax the same as ours.
+    if not causal or logits_soft_cap:
+        raise bc.Unsupported(f"{op}: pos_encoding_mode='ALIBI' needs causal=True, no mask and no logits_soft_cap")
+    # The ALiBi paper's slopes: a geometric series for a power of two, then every other term of the next series.
+    power = 1 << (heads.bit_length() - 1)
+    exponents = [*range(2, 2 * power + 1, 2), *range(1, 2 * (heads - power), 2)]
+    return options | {"alibi_slopes": [2 ** (-4 * exponent / power) for exponent in exponents]}
+
+
+def check_lse(op: str, options: dict[str, Any]) -> None:
+    if "alibi_slopes" in options:
+        raise bc.Unsupported(f"{op}: return_lse is not supported with pos_encoding_mode='ALIBI'")
+
+
+def score_scale(q_scale: Any, k_scale: Any) -> Any:
+    """Both multiply every score, so K's scale can carry q's."""
+    return k_scale if q_scale is None else q_scale if k_scale is None else q_scale * k_scale
+
+
+def single_attention(op: str, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, **options: Any) -> Any:
+    if not return_lse:
+        return bc.attention(q, k, v, **options)
+    check_lse(op, options)
+    out, lse = bc.attention(q, k, v, return_lse=True, **options)
+    return out, lse.mul_(LOG2_E)

@@ -1,0 +1,103 @@
+"""What the three batch wrappers share: one `AttentionPlan`, updated for as long as its configuration holds."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+import baracuda as bc
+
+from ._conventions import (
+    LOG2_E,
+    Tensor,
+    check_backend,
+    check_layout,
+    check_lse,
+    on_host,
+    refuse,
+    score_scale,
+    split_cache,
+)
+
+
+class Wrapper:
+    def __init__(self, workspace: Tensor, kv_layout: str, backend: str, use_cuda_graph: bool) -> None:
+        self._op = type(self).__name__
+        check_layout(self._op, kv_layout)
+        check_backend(self._op, backend)
+        if not isinstance(workspace, Tensor):
+            raise bc.InvalidInput(f"{self._op}: expected a tensor as the workspace, got {type(workspace).__name__}")
+        # A plan sizes and owns its scratch memory, so the workspace only names the device.
+        self._device = f"cuda:{workspace.get_device()}" if workspace.is_cuda else None
+        self._layout = kv_layout
+        self.is_cuda_graph_enabled = use_cuda_graph
+        self._capacities: dict[str, int] = {}
+        self._configuration: dict[str, Any] = {}
+        self._plan: bc.AttentionPlan | None = None
+
+    def _reserve(self, indptr: Tensor | None, indices: Tensor | None = None, *, paged: bool) -> None:
+        """Under `use_cuda_graph`, the sizes of the caller's buffers bound every later batch."""
+        if not self.is_cuda_graph_enabled:
+            return
+        if indptr is None or (paged and indices is None):
+            raise bc.InvalidInput(f"{self._op}: expected the index buffers, which use_cuda_graph=True needs")
+        self._capacities = {"max_seqs": len(indptr) - 1} | ({} if indices is None else {"max_pages": len(indices)})
+
+    def _check_lengths(self, name: str, stated: Any, planned: Any) -> None:
+        if stated is not None and not np.array_equal(np.ravel(on_host(stated)), planned):
+            raise bc.Unsupported(f"{self._op}: {name} that differ from the lengths in the indptr are not supported")
+
+    def _adopt(self, keys: Any, q_lens: Any, masks: Any, **configuration: Any) -> None:
+        described = configuration | {"page_size": getattr(keys, "page_size", None), "custom_mask": masks is not None}
+        if self._plan is not None and described == self._configuration:
+            self._plan.update(keys, q_lens, masks)
+            return
+        if self._plan is not None and self.is_cuda_graph_enabled:
+            # A captured graph would go on running the old plan.
+            changed = sorted(name for name in described if described[name] != self._configuration.get(name))
+            raise bc.InvalidInput(f"{self._op}: expected only the batch to change under use_cuda_graph, got {changed}")
+        self._plan = bc.AttentionPlan(
+            keys, q_lens, mask=masks, layout=self._layout, device=self._device, **self._capacities, **configuration
+        )
+        self._configuration = described
+
+    def _run(self, q: Tensor, k: Tensor, v: Tensor, lse: Tensor | None, return_lse: bool, **arguments: Any) -> Any:
+        if self._plan is None:
+            raise bc.InvalidInput(f"{self._op}: expected plan() before run()")
+        if lse is None and not return_lse:
+            return self._plan.run(q, k, v, **arguments)
+        check_lse(self._op, self._configuration)
+        lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if lse is None else lse
+        out, _ = self._plan.run(q, k, v, lse_out=lse, **arguments)
+        lse.mul_(LOG2_E)
+        return (out, lse) if return_lse else out
+
+
+class PagedWrapper(Wrapper):
+    def run(
+        self,
+        q: Tensor,
+        paged_kv_cache: Any,
+        *args: Any,
+        q_scale: Any = None,
+        k_scale: Any = None,
+        v_scale: Any = None,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        return_lse: bool = False,
+        enable_pdl: bool | None = None,
+        window_left: int | None = None,
+        sinks: Tensor | None = None,
+        **lacking: Any,
+    ) -> Any:
+        """The output, or (output, base-2 lse)."""
+        if args or lacking:
+            refuse(self._op, jit_args=args, **lacking)
+        if window_left is not None and window_left != self._configuration.get("window_left", window_left):
+            raise bc.Unsupported(f"{self._op}: a window_left other than the planned one is not supported")
+        k, v = split_cache(self._op, paged_kv_cache, self._layout)
+        k_scale = score_scale(q_scale, k_scale)
+        return self._run(q, k, v, lse, return_lse, out=out, k_scale=k_scale, v_scale=v_scale, sinks=sinks)
+
+    def run_return_lse(self, *args: Any, **options: Any) -> Any:
+        return self.run(*args, return_lse=True, **options)

@@ -1,0 +1,119 @@
+"""Decode: one query a sequence, or a few."""
+
+from typing import Any
+
+import numpy as np
+
+import baracuda as bc
+
+from ._conventions import Tensor, check_output_dtype, page_table, refuse, score_options, score_scale, single_attention
+from ._wrapper import PagedWrapper
+
+
+def single_decode_with_kv_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_layout: str = "NHD",
+    pos_encoding_mode: str = "NONE",
+    use_tensor_cores: bool = False,
+    q_scale: float | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention of one query, [heads, D], over one sequence's keys."""
+    op = "single_decode_with_kv_cache"
+    if q.ndim != 2:
+        raise bc.InvalidInput(f"{op}: expected q of shape [heads, head_dim], got {list(q.shape)}")
+    options = score_options(op, len(q), True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+    options |= {"layout": kv_layout, "k_scale": score_scale(q_scale, k_scale), "v_scale": v_scale}
+    result = single_attention(op, q[None], k, v, return_lse, **options)
+    return (result[0][0], result[1][0]) if return_lse else result[0]
+
+
+class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
+    """Decode over a paged cache: `plan` once a step, `run` once a layer."""
+
+    def __init__(
+        self,
+        float_workspace_buffer: Tensor,
+        kv_layout: str = "NHD",
+        use_cuda_graph: bool = False,
+        use_tensor_cores: bool = False,
+        paged_kv_indptr_buffer: Tensor | None = None,
+        paged_kv_indices_buffer: Tensor | None = None,
+        paged_kv_last_page_len_buffer: Tensor | None = None,
+        backend: str = "auto",
+        jit_args: Any = None,
+    ) -> None:
+        super().__init__(float_workspace_buffer, kv_layout, backend, use_cuda_graph)
+        refuse(self._op, jit_args=jit_args)
+        self._reserve(paged_kv_indptr_buffer, paged_kv_indices_buffer, paged=True)
+        self.use_tensor_cores = use_tensor_cores
+
+    def plan(
+        self,
+        indptr: Tensor,
+        indices: Tensor,
+        last_page_len: Tensor,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        page_size: int,
+        pos_encoding_mode: str = "NONE",
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        q_data_type: Any = "float16",
+        kv_data_type: Any = None,
+        o_data_type: Any = None,
+        data_type: Any = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        non_blocking: bool = True,
+        block_tables: Tensor | None = None,
+        seq_lens: Tensor | None = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
+        q_len_per_req: int = 1,
+        **lacking: Any,
+    ) -> None:
+        op, dtype = self._op, q_data_type or data_type or "float16"
+        refuse(op, block_tables=block_tables, **lacking)
+        check_output_dtype(op, "o_data_type", o_data_type, dtype)
+        table = page_table(indptr, indices, last_page_len, page_size)
+        self._check_lengths("seq_lens", seq_lens, table.lengths)
+        self._adopt(
+            table,
+            np.full(len(table), q_len_per_req),
+            None,
+            num_heads=num_qo_heads,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+            dtype=dtype,
+            kv_dtype=kv_data_type or data_type,
+            batch_invariant=disable_split_kv or (fixed_split_size or 0) > 0,
+            **score_options(op, num_qo_heads, True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale),
+        )
+
+
+class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):
+    """The decode wrapper with `use_cuda_graph=True`."""
+
+    def __init__(
+        self,
+        workspace_buffer: Tensor,
+        indptr_buffer: Tensor,
+        indices_buffer: Tensor,
+        last_page_len_buffer: Tensor,
+        kv_layout: str = "NHD",
+        use_tensor_cores: bool = False,
+    ) -> None:
+        buffers = indptr_buffer, indices_buffer, last_page_len_buffer
+        super().__init__(workspace_buffer, kv_layout, True, use_tensor_cores, *buffers)

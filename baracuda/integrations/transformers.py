@@ -1,0 +1,138 @@
+"""baracuda as an attention implementation of Hugging Face transformers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers.masking_utils import sdpa_mask
+
+import baracuda as bc
+
+from ..masks.block_mask import assemble
+from ..masks.blocks import Grid
+from ..masks.checks import DEFAULT_BLOCK, pair
+
+__all__ = ["register"]
+
+Tensor = torch.Tensor
+
+_OP = "transformers attention"
+# What models pass that changes the result, and that the kernels have no form for.
+_LACKING = ("position_bias", "head_mask", "indices", "block_indices", "cache")
+
+
+def register(name: str = "baracuda", *, device: Any = "wgpu") -> str:
+    """Lets models take `attn_implementation=name`, and returns the name.
+
+    CUDA tensors are used where they lie. CPU tensors run on `device`, which is opened when first needed.
+    """
+    # Masks are read back to plan from, which no compiler can trace.
+    transformers.AttentionInterface.register(name, torch.compiler.disable(functools.partial(_attention, device)))
+    transformers.AttentionMaskInterface.register(name, torch.compiler.disable(_make_mask))
+    return name
+
+
+def _make_mask(*, config: Any = None, **arguments: Any) -> Tensor | None:
+    """sdpa's booleans [B, 1, queries, keys], or None for no padding, with a place for the block masks made from them."""
+    if not _uses_attention_interface(type(config)):
+        raise bc.Unsupported(f"{_OP}: {config.model_type} models have attention code that cannot be replaced")
+    mask = sdpa_mask(config=config, **arguments)
+    if mask is not None:
+        mask.baracuda_masks = {}
+    return mask
+
+
+@functools.cache
+def _uses_attention_interface(config_class: type) -> bool:
+    """Other models would accept our name, run their own attention, and misread our mask in silence."""
+    model_class = transformers.MODEL_MAPPING.get(config_class, None)
+    return not isinstance(model_class, type) or bool(model_class._can_set_attn_implementation())  # type: ignore[attr-defined]
+
+
+def _attention(
+    host_device: Any,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """[B, H, T, D] in, [B, T, H, D] out. Windows and packed sequences arrive in the mask."""
+    lacking = [name for name in _LACKING if others.get(name) is not None]
+    lacking += [
+        name for name, on in (("dropout", dropout), ("output_attentions", others.get("output_attentions"))) if on
+    ]
+    if lacking:
+        raise bc.Unsupported(f"{_OP}: {lacking[0]} is not supported; use attn_implementation='eager'")
+    if torch.is_autocast_enabled(query.device.type):
+        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    queries = query.shape[2]
+    causal = attention_mask is None and queries > 1
+    causal = causal and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if causal:  # With no mask the first query is the first key; any further keys are a static cache's empty slots.
+        key, value = key[:, :, :queries], value[:, :, :queries]
+
+    masks = None if attention_mask is None else _kept_block_masks(attention_mask, len(query), queries, key.shape[2])
+    options = {"layout": "HND", "scale": scaling, "soft_cap": softcap, "causal": causal, "mask": masks}
+    run = functools.partial(bc.attention, device=None if query.is_cuda else host_device, **options)
+    return _WithoutGradient.apply(run, query.transpose(1, 2), key, value, s_aux), None
+
+
+class _WithoutGradient(torch.autograd.Function):  # type: ignore[misc]
+    """A forward pass need not be under `no_grad`, yet training must fail rather than lose attention's gradient."""
+
+    @staticmethod
+    def forward(_: Any, run: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        return run(q, k, v, sinks=sinks)
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> None:
+        raise bc.Unsupported(f"{_OP}: there is no backward pass; train with attn_implementation='sdpa'")
+
+
+def _kept_block_masks(mask: Tensor, *shape: int) -> list[bc.BlockMask]:
+    """A step's layers get the same objects, and so share a plan. A caller's own mask may change, and keeps nothing."""
+    kept: dict[tuple[int, ...], list[bc.BlockMask]] = getattr(mask, "baracuda_masks", {})
+    if shape not in kept:
+        kept[shape] = _block_masks(mask, *shape)
+    return kept[shape]
+
+
+def _block_masks(mask: Tensor, batch: int, queries: int, keys: int) -> list[bc.BlockMask]:
+    fits = mask.ndim == 4 and mask.shape[0] in (1, batch) and mask.shape[2] in (1, queries) and mask.shape[3] >= keys
+    if not fits or mask.shape[1] != 1:
+        raise bc.InvalidInput(f"{_OP}: expected a mask of shape {[batch, 1, queries, keys]}, got {list(mask.shape)}")
+    distinct = mask[: 1 if mask.stride(0) == 0 else batch, 0, :, :keys]
+    visible = _visible(distinct).expand(-1, queries, -1)
+    # Padding, causality and windows leave each query one run of keys, so only its two ends need to be read back.
+    rises = visible.clone()
+    rises[..., 1:] &= ~visible[..., :-1]
+    summary = [rises.view(torch.uint8).argmax(-1), rises.count_nonzero(-1), visible.count_nonzero(-1)]
+    starts, runs, counts = torch.stack(summary).cpu().numpy()
+    grid = Grid((queries, keys), pair(_OP, "block_size", DEFAULT_BLOCK, 1))
+    masks = [
+        assemble(grid, grid.from_ranges([(starts[seq], starts[seq] + counts[seq])]))
+        if np.all(runs[seq] <= 1)
+        else bc.BlockMask.from_dense(visible[seq].cpu().numpy())
+        for seq in range(len(visible))
+    ]
+    return masks * (batch // len(masks))
+
+
+def _visible(mask: Tensor) -> Tensor:
+    """Booleans from booleans, or from the additive form: 0, and -10,000 or less for a hidden key."""
+    if mask.dtype == torch.bool:
+        return mask
+    visible = mask == 0
+    if not (visible | (mask <= -1e4)).all():
+        raise bc.Unsupported(f"{_OP}: a mask that adds a bias is not supported; use attn_implementation='eager'")
+    return visible

@@ -1,0 +1,227 @@
+"""Each scenario is a FlashInfer caller's code. It runs on the shim, and on FlashInfer too where that is installed."""
+
+import inspect
+import math
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from torch_helpers import assert_close, captured, needs_cuda, reference, torch
+
+import baracuda as bc
+from baracuda.integrations import flashinfer as shim
+
+HEADS, KV_HEADS, DIM, PAGE = 6, 2, 128, 16
+Q_LENS, KV_LENS = [5, 1, 19], [37, 16, 19]
+TABLE = bc.PageTable([[5, 2, 7], [0], [3, 6]], KV_LENS, PAGE)
+TOLERANCE = 0.02
+
+
+def inputs(place):
+    torch.manual_seed(0)
+    normal = partial(torch.randn, dtype=torch.bfloat16, device=place)
+    ints = partial(torch.tensor, dtype=torch.int32, device=place)
+    return SimpleNamespace(
+        ints=ints,
+        workspace=torch.zeros(128 << 20 if place == "cuda" else 16, dtype=torch.uint8, device=place),
+        q=normal(sum(Q_LENS), HEADS, DIM),
+        k=normal(sum(KV_LENS), KV_HEADS, DIM),
+        v=normal(sum(KV_LENS), KV_HEADS, DIM),
+        cache=normal(8, 2, PAGE, KV_HEADS, DIM),
+        qo_indptr=ints([0, 5, 6, 25]),
+        csr=(ints([0, 3, 4, 6]), ints([5, 2, 7, 0, 3, 6]), ints([5, 16, 3])),
+    )
+
+
+def base_two(state):
+    return state[0], state[1] / math.log(2)
+
+
+def paged_decode(fi, x):
+    wrapper = fi.BatchDecodeWithPagedKVCacheWrapper(x.workspace, "NHD", use_tensor_cores=True, backend="fa2")
+    wrapper.plan(*x.csr, HEADS, KV_HEADS, DIM, PAGE, q_data_type=torch.bfloat16, sm_scale=0.2)
+    got = wrapper.run(x.q[:3], x.cache, q_scale=0.5, k_scale=1.5, v_scale=2.0, return_lse=True)
+    k, v = x.cache.unbind(1)
+    return got, base_two(reference("paged_attention", x.q[:3], k, 2 * v, TABLE, scale=0.15, return_lse=True))
+
+
+def fp8_decode(fi, x):
+    k, v = x.cache.to(torch.float8_e4m3fn).unbind(1)
+    wrapper = fi.BatchDecodeWithPagedKVCacheWrapper(x.workspace, use_tensor_cores=True, backend="fa2")
+    wrapper.plan(*x.csr, HEADS, KV_HEADS, DIM, PAGE, q_data_type="bfloat16", kv_data_type=k.dtype)
+    scales = {"k_scale": 0.5, "v_scale": 0.25}
+    return wrapper.run(x.q[:3], (k, v), **scales), reference("paged_attention", x.q[:3], k, v, TABLE, **scales)
+
+
+def paged_prefill(fi, x, theirs, ours, layout="NHD"):
+    wrapper = fi.BatchPrefillWithPagedKVCacheWrapper(x.workspace, layout, backend="fa2")
+    wrapper.plan(x.qo_indptr, *x.csr, HEADS, KV_HEADS, DIM, PAGE, q_data_type=torch.bfloat16, **theirs)
+    cache = x.cache if layout == "NHD" else x.cache.transpose(2, 3).contiguous()
+    want = reference("paged_attention", x.q, *x.cache.unbind(1), TABLE, Q_LENS, return_lse=True, **ours)
+    if "alibi_slopes" in ours:
+        return wrapper.run(x.q, cache), want[0]
+    return wrapper.run_return_lse(x.q, cache, out=torch.empty_like(x.q)), base_two(want)
+
+
+def causal_prefill_heads_first(fi, x):
+    return paged_prefill(fi, x, {"causal": True}, {"causal": True}, "HND")
+
+
+def window_and_cap(fi, x):
+    shared = {"causal": True, "window_left": 7}
+    return paged_prefill(fi, x, shared | {"logits_soft_cap": 1.5}, shared | {"soft_cap": 1.5})
+
+
+def alibi(fi, x):
+    slopes = [2**-2, 2**-4, 2**-6, 2**-8, 2**-1, 2**-3]
+    return paged_prefill(
+        fi, x, {"causal": True, "pos_encoding_mode": "ALIBI"}, {"causal": True, "alibi_slopes": slopes}
+    )
+
+
+def custom_mask(fi, x, packed=False):
+    rng = np.random.default_rng(0)
+    visible = [rng.random(shape) < 0.6 for shape in zip(Q_LENS, KV_LENS, strict=True)]
+    flat = [np.packbits(part, bitorder="little") if packed else part.ravel() for part in visible]
+    theirs = {"packed_custom_mask" if packed else "custom_mask": torch.tensor(np.concatenate(flat), device=x.q.device)}
+    return paged_prefill(fi, x, theirs | {"causal": True}, {"mask": [bc.BlockMask.from_dense(m) for m in visible]})
+
+
+def packed_mask(fi, x):
+    return custom_mask(fi, x, packed=True)
+
+
+def ragged_prefill(fi, x):
+    wrapper = fi.BatchPrefillWithRaggedKVCacheWrapper(x.workspace, backend="fa2")
+    wrapper.plan(x.qo_indptr, x.ints([0, 37, 53, 70]), HEADS, KV_HEADS, DIM, causal=True, q_data_type=torch.bfloat16)
+    wrapper.plan(x.qo_indptr, x.ints([0, 37, 50, 70]), HEADS, KV_HEADS, DIM, causal=True, q_data_type=torch.bfloat16)
+    want = reference("ragged_attention", x.q, x.k[:70], x.v[:70], Q_LENS, [37, 13, 20], causal=True, return_lse=True)
+    return wrapper.run(x.q, x.k[:70], x.v[:70], return_lse=True), base_two(want)
+
+
+def single_prefill(fi, x):
+    got = fi.single_prefill_with_kv_cache(x.q, x.k, x.v, causal=True, backend="fa2", return_lse=True)
+    return got, base_two(reference("attention", x.q, x.k, x.v, causal=True, return_lse=True))
+
+
+def single_decode(fi, x):
+    got = fi.single_decode_with_kv_cache(x.q[0, :4], x.k, x.v, return_lse=True)
+    out, lse = base_two(reference("attention", x.q[:1, :4], x.k, x.v, return_lse=True))
+    return got, (out[0], lse[0])
+
+
+def append(fi, x):
+    want = x.cache.clone()
+    for token, (page, offset) in enumerate([(7, i) for i in range(5)] + [(0, 15)] + [(3, i) for i in range(16)]):
+        want[page, 0, offset], want[page, 1, offset] = x.k[token], x.v[token]
+    want[6, 0, :3], want[6, 1, :3] = x.k[22:25], x.v[22:25]
+    places = fi.get_batch_indices_positions(x.qo_indptr, fi.get_seq_lens(x.csr[0], x.csr[2], PAGE), 25)
+    fi.append_paged_kv_cache(x.k[:25], x.v[:25], *places, x.cache, x.csr[1], x.csr[0], x.csr[2])
+    return x.cache, want
+
+
+def merges(fi, x):
+    def state(keys):
+        out, lse = base_two(reference("attention", x.q, x.k[keys], x.v[keys], return_lse=True))
+        return torch.tensor(out).to(x.q), torch.tensor(lse).to(x.q.device, torch.float32)
+
+    a, b, whole = state(slice(9)), state(slice(9, None)), state(slice(None))
+    got = fi.merge_state(*a, *b), fi.merge_states(torch.stack([a[0], b[0]], 1), torch.stack([a[1], b[1]], 1))
+    mask = torch.arange(len(x.q), device=x.q.device) < 10
+    some = tuple(torch.cat([merged[:10], kept[10:]]) for merged, kept in zip(whole, a, strict=True))
+    fi.merge_state_in_place(*a, *b, mask)
+    return (*got, a), (whole, whole, some)
+
+
+SCENARIOS = [
+    *(paged_decode, fp8_decode, causal_prefill_heads_first, window_and_cap, alibi, custom_mask, packed_mask),
+    *(ragged_prefill, single_prefill, single_decode, append, merges),
+]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_against_float64(scenario, place):
+    assert_close(*scenario(shim, inputs(place)), TOLERANCE)
+
+
+@needs_cuda
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_against_flashinfer(scenario, cuda):
+    theirs, _ = scenario(pytest.importorskip("flashinfer"), inputs("cuda"))
+    assert_close(scenario(shim, inputs("cuda"))[0], theirs, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", shim.__all__)
+def test_argument_orders_and_defaults_are_flashinfers(name):
+    pair = getattr(shim, name), getattr(pytest.importorskip("flashinfer"), name)
+    methods = [[getattr(x, m) for x in pair] for m in ("__init__", "plan", "run")] if "Wrapper" in name else [pair]
+    for functions in methods:
+        ours, theirs = (
+            [(p.name, p.default) for p in inspect.signature(f).parameters.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
+            for f in functions
+        )
+        shared = min(len(ours), len(theirs))
+        assert ours[:shared] == theirs[:shared] and (len(ours) == len(theirs) or functions[0].__name__ == "plan")
+
+
+@needs_cuda
+def test_a_captured_run_follows_later_plans(cuda):
+    x = inputs("cuda")
+    buffers = x.ints([0] * 4), x.ints([0] * 8), x.ints([0] * 3)
+    wrapper = shim.CUDAGraphBatchDecodeWithPagedKVCacheWrapper(x.workspace, *buffers)
+    wrapper.plan(*x.csr, HEADS, KV_HEADS, DIM, PAGE, q_data_type=torch.bfloat16)
+    graph, got = captured(lambda: wrapper.run(x.q[:3], x.cache, return_lse=True))
+    csr = [0, 1, 7, 8], list(range(8)), [1, 9, 16]
+    wrapper.plan(*map(x.ints, csr), HEADS, KV_HEADS, DIM, PAGE, q_data_type=torch.bfloat16)
+    graph.replay()
+    want = reference("paged_attention", x.q[:3], *x.cache.unbind(1), bc.PageTable.from_csr(*csr, PAGE), return_lse=True)
+    assert_close(got, base_two(want), TOLERANCE)
+
+
+@pytest.fixture
+def x(monkeypatch):
+    monkeypatch.setenv("BARACUDA_DEVICE", "cpu")
+    return inputs("cpu")
+
+
+def test_options_that_are_lacking_raise_by_name(x):
+    decode = shim.BatchDecodeWithPagedKVCacheWrapper(x.workspace)
+    plan = partial(decode.plan, *x.csr, HEADS, KV_HEADS, DIM, PAGE, q_data_type="bfloat16")
+    prefill = shim.BatchPrefillWithPagedKVCacheWrapper(x.workspace)
+    plan(window_right=0)
+    for call, options in {
+        partial(shim.BatchDecodeWithPagedKVCacheWrapper, x.workspace): {"backend": "trtllm-gen", "jit_args": ["x"]},
+        plan: {"pos_encoding_mode": "ROPE_LLAMA", "o_data_type": "float16", "seq_lens": x.ints([1, 1, 1])},
+        partial(decode.run, x.q[:3], x.cache): {"kv_cache_sf": x.k, "window_left": 3},
+        partial(prefill.plan, x.qo_indptr, *x.csr, HEADS, KV_HEADS, DIM, PAGE): {
+            "prefix_len_ptr": x.qo_indptr,
+            "use_fp16_qk_reduction": True,
+            "pos_encoding_mode": "ALIBI",
+        },
+        partial(shim.single_prefill_with_kv_cache, x.q, x.k, x.v): {"scale_q": x.q, "o_dtype": torch.float32},
+    }.items():
+        for name, value in options.items():
+            with pytest.raises(bc.Unsupported, match=name):
+                call(**{name: value})
+
+
+def test_a_refused_plan_leaves_the_last_one(x):
+    wrapper = shim.CUDAGraphBatchDecodeWithPagedKVCacheWrapper(x.workspace, *x.csr)
+    with pytest.raises(bc.InvalidInput, match="plan"):
+        wrapper.run(x.q[:3], x.cache)
+    plan = partial(wrapper.plan, num_qo_heads=HEADS, num_kv_heads=KV_HEADS, head_dim=DIM, page_size=PAGE)
+    plan(*x.csr, q_data_type="bfloat16")
+    with pytest.raises(bc.InvalidInput, match="max_pages"):
+        plan(x.ints([0, 1, 7, 8]), x.ints(range(8)), x.csr[2], q_data_type="bfloat16")
+    with pytest.raises(bc.InvalidInput, match="window_left"):
+        plan(*x.csr, q_data_type="bfloat16", window_left=2)
+    want = reference("paged_attention", x.q[:3], *x.cache.unbind(1), TABLE)
+    assert_close(wrapper.run(x.q[:3], x.cache), want, TOLERANCE)
+
+
+def test_tokens_with_no_place_in_the_table_are_skipped(x):
+    before = x.cache.clone()
+    places = x.ints([1, -1, 3, 0]), x.ints([16, 0, 0, -1])
+    shim.append_paged_kv_cache(x.k[:4], x.v[:4], *places, x.cache, x.csr[1], x.csr[0], x.csr[2])
+    assert torch.equal(x.cache, before)
