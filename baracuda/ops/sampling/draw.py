@@ -55,8 +55,8 @@ def kernels(backend: str, dtype: DType, in_quads: bool, from_probs: bool) -> Ker
 
 
 def summary_shape(batch: int, vocabulary: int) -> tuple[int, int, int]:
-    """Peaks, then masses. A row has a multiple of four groups, which share a Philox counter."""
-    return batch, 2, -(-vocabulary // (4 * GROUP)) * 4
+    """A peak and a mass for each group. A row has a multiple of four groups, which share a Philox counter."""
+    return batch, -(-vocabulary // (4 * GROUP)) * 4, 2
 
 
 class _Launcher:
@@ -72,7 +72,7 @@ class _Launcher:
         self.values = settings.launch_values(chosen) | {
             "row_stride": self.logits.strides[0],
             "vocabulary": vocabulary,
-            "groups": self.summary.shape[2],
+            "groups": self.summary.shape[1],
             "joint": int(joint),
         }
 
