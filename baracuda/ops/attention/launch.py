@@ -73,7 +73,8 @@ def shared_values(spec: Spec, options: Options, operands: Operands, work: Array,
         if paged is not None:
             values |= {name: paged, **_stride_values(name, "page", paged)}
     for name, array in stored.items():
-        values[f"{name}_map"] = array if array.size else None
+        # A tensor map cannot be empty. With no keys every load is out of bounds, so any memory will do.
+        values[f"{name}_map"] = array if array.size else work[:4].view(array.dtype)[None, None, None]
     for name, optional in (
         ("lse", operands.lse),
         ("sinks", operands.sinks),
