@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 import baracuda as bc
 
@@ -19,7 +20,6 @@ from ..ops.attention.spec import UNBOUNDED, Options
 
 __all__ = ["attention", "merge_across", "paged_attention"]
 
-Tensor = torch.Tensor
 Shard = Literal["sequence", "heads"]
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import baracuda as bc
 
@@ -23,8 +24,6 @@ __all__ = [
     "sample_probs",
     "verify_chain",
 ]
-
-Tensor = torch.Tensor
 
 
 class _Op:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
 from transformers.masking_utils import sdpa_mask
 
 import baracuda as bc
@@ -17,7 +18,6 @@ from ..masks.checks import DEFAULT_BLOCK, pair
 
 __all__ = ["register"]
 
-Tensor = torch.Tensor
 
 _OP = "transformers attention"
 # What models pass that changes the result, and that the kernels have no form for.
@@ -36,8 +36,8 @@ def register(name: str = "baracuda", *, device: Any = "wgpu") -> str:
 
 
 def _make_mask(*, config: Any = None, **arguments: Any) -> Tensor | None:
-    """sdpa's booleans [B, 1, queries, keys], or None for no padding, with a place for the block masks made from them."""
-    if not _uses_attention_interface(type(config)):
+    """sdpa's booleans [B, 1, queries, keys], or None for no padding, with a place for their block masks."""
+    if not _uses_attention_interface(config.__class__):
         raise bc.Unsupported(f"{_OP}: {config.model_type} models have attention code that cannot be replaced")
     mask = sdpa_mask(config=config, **arguments)
     if mask is not None:
@@ -46,7 +46,7 @@ def _make_mask(*, config: Any = None, **arguments: Any) -> Tensor | None:
 
 
 @functools.cache
-def _uses_attention_interface(config_class: type) -> bool:
+def _uses_attention_interface(config_class: Any) -> bool:
     """Other models would accept our name, run their own attention, and misread our mask in silence."""
     model_class = transformers.MODEL_MAPPING.get(config_class, None)
     return not isinstance(model_class, type) or bool(model_class._can_set_attn_implementation())  # type: ignore[attr-defined]

@@ -4,14 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 import baracuda as bc
 
 from ...dtypes import HostArray
 from ...layouts import integer_array
-
-Tensor = torch.Tensor
 
 LOG2_E = math.log2(math.e)
 # These differ only in speed, so baracuda's choice of kernel serves for each.

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import baracuda as bc
 
 from ._conventions import (
     LOG2_E,
-    Tensor,
     check_backend,
     check_layout,
     check_lse,

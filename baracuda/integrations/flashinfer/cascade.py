@@ -1,10 +1,11 @@
 """Merging attention states, each an output `v` with its base-2 lse `s`."""
 
 import torch
+from torch import Tensor
 
 import baracuda as bc
 
-from ._conventions import LOG2_E, Tensor
+from ._conventions import LOG2_E
 
 
 def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Tensor, Tensor]:

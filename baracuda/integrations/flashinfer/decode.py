@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 import baracuda as bc
 
-from ._conventions import Tensor, check_output_dtype, page_table, refuse, score_options, score_scale, single_attention
+from ._conventions import check_output_dtype, page_table, refuse, score_options, score_scale, single_attention
 from ._wrapper import PagedWrapper
 
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import baracuda as bc
 
-from ._conventions import Tensor, check_layout, split_cache
+from ._conventions import check_layout, split_cache
 
 
 def get_seq_lens(kv_indptr: Tensor, kv_last_page_len: Tensor, page_size: int) -> Tensor:

@@ -3,10 +3,11 @@
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 import baracuda as bc
 
 from ._conventions import (
-    Tensor,
     check_backend,
     check_output_dtype,
     custom_masks,

@@ -1,16 +1,15 @@
 """Samplers. They draw from the same distributions as FlashInfer's, but not the same tokens for a seed."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 import baracuda as bc
 
-from ._conventions import Tensor
-
-Number = Tensor | float
-Count = Tensor | int
+Number: TypeAlias = Tensor | float
+Count: TypeAlias = Tensor | int
 
 
 def softmax(logits: Tensor, temperature: Number | None = None, enable_pdl: bool | None = None) -> Tensor:
