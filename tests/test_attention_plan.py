@@ -1,11 +1,20 @@
 """AttentionPlan's contract: capacities, updates, graphs, workspaces, and what `run` may not do."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import baracuda as bc
+from baracuda.backends import Limits
+from baracuda.ops.attention import calibration
+from baracuda.ops.attention.batch import make_batch
+from baracuda.ops.attention.capacity import Capacity
+from baracuda.ops.attention.planner import Planner
+from baracuda.ops.attention.spec import Options, Spec
 
 SHAPE = {"num_heads": 4, "num_kv_heads": 2, "head_dim": 32, "dtype": "float16"}
 CAPACITY = {"max_seqs": 6, "max_q_tokens": 100, "max_pages": 200}
@@ -57,22 +66,36 @@ def test_with_capacities_everything_is_compiled_at_once_and_padding_is_zero(devi
     assert (len(device.programs), plan.workspace_bytes) == (compiled, size)
 
 
-@settings(max_examples=40)
+@settings(max_examples=150)
 @given(
-    st.lists(st.tuples(st.sampled_from([0, 1, 1, 4, 9, 33, 65, 700]), st.sampled_from([0, 1, 300, 3000, 70000]))),
+    st.sampled_from(
+        [Limits("cuda", 132, 232448, 1024, 90), Limits("cuda", 40, 65536, 1024, 75), Limits("wgpu", 32, 16384)]
+    ),
+    st.lists(st.tuples(st.sampled_from([0, 1, 1, 4, 9, 33, 65, 700]), st.sampled_from([0, 1, 300, 513, 3000, 70000]))),
     st.integers(1, 20),
     st.sampled_from([{}, {"causal": True}, {"cascade": True}, {"batch_invariant": True}, {"window_left": 600}]),
     st.booleans(),
 )
-def test_any_batch_within_the_capacities_is_accepted(gpu, lens, copies, options, shared):
+def test_any_batch_within_the_capacities_fits(limits, lens, copies, options, shared):
     q_lens, kv_lens = np.array(lens * copies, int).reshape(-1, 2).T
     pages = [np.arange(keys // 16 + 1) + (0 if shared else seq) for seq, keys in enumerate(kv_lens)]
-    table = bc.PageTable(pages, kv_lens, 16)
-    capacity = {"max_seqs": len(table), "max_q_tokens": q_lens.sum(), "max_pages": len(table.indices)}
-    plan = bc.AttentionPlan(*table_of([]), **SHAPE, **capacity, **options, device=gpu)
-    reserved = plan.workspace_bytes, plan.info.kernels
-    plan.update(table, q_lens)
-    assert (plan.workspace_bytes, plan.info.kernels) == reserved
+    table, device = bc.PageTable(pages, kv_lens, 16), SimpleNamespace(limits=limits, backend=limits.backend)
+    planner = Planner(
+        "plan", device, Options(**options), capacity=Capacity(len(table), q_lens.sum(), len(table.indices))
+    )
+    spec = Spec.parse("plan", planner.options, 4, 2, 32, None, "float16", None, 16)
+    with mock.patch.object(calibration, "slowest_ms", return_value=0):
+        empty, full = (
+            planner.plan(spec, planner.kernels(spec), batch, planner.shared_prefixes(spec, batch, None))
+            for batch in (make_batch("plan", device, *table_of([])), make_batch("plan", device, table, q_lens))
+        )
+    assert full.passes == empty.passes and full.writer.size <= empty.room.words
+
+
+def test_large_capacities_take_little_scratch(gpu):
+    shape = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "dtype": "float16"}
+    plan = bc.AttentionPlan(*table_of([]), **shape, max_seqs=256, max_q_tokens=8192, max_pages=100_000, device=gpu)
+    assert plan.workspace_bytes < 256 << 20
 
 
 @pytest.mark.parametrize("cascade", [False, True])

@@ -22,7 +22,7 @@ from .operands import Operands, Scale
 from .passes import MERGE, Pace, Pass, block_steps, record_passes
 from .schedule import schedule
 from .spec import Options, Spec
-from .work import HEADER, Writer, partial_row
+from .work import HEADER, Writer, partial_row, slot_bytes
 
 _OP = "calibration"
 # A probe grows until it lasts this long, or its arrays reach this size.
@@ -100,7 +100,7 @@ def _slot_ms(device: Device, spec: Spec, kernels: KernelSet) -> float:
         slots, operands = rows * _MERGE_WAYS, _operands(device, spec, rows, 1)
         return _prepare(device, spec, kernels, writer, operands, slots, Pass(MERGE, 0, rows)), slots
 
-    return _unit_ms(device, probe, _PROBE_BYTES // (16 * _MERGE_WAYS * 4 * spec.heads * partial_row(spec)))
+    return _unit_ms(device, probe, _PROBE_BYTES // (16 * _MERGE_WAYS * slot_bytes(spec)))
 
 
 def _unit_ms(device: Device, probe: _Probe, largest: int) -> float:

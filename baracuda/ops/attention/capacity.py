@@ -10,12 +10,14 @@ from . import balance
 from .batch import Batch
 from .family import Family
 from .spec import MAX_LENGTH, Options, Spec
-from .work import HEADER_WORDS, ITEM_FIELDS, Extent
+from .work import HEADER_WORDS, ITEM_FIELDS, Extent, slot_bytes
 
 # Room for masks, beyond twice what the first one took. An update whose masks need more raises.
 _MASK_WORDS = 1 << 22
 # Room for shared prefixes, in query tokens a sequence. An update that finds more attends without sharing.
 _SHARED_TOKENS = 4
+# Room for the splits that a software adapter's bound on a block forces. A batch that needs more would take minutes.
+_FORCED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -59,15 +61,20 @@ class Capacity:
             tiles = min(segments, queries // fewest_tokens)
             if family is families[-1]:
                 tiles = min(tiles + queries // family.tokens, queries)
-            if options.batch_invariant and not family.matrix_bound:
-                pieces = balance.INVARIANT_SPLITS * tiles
+            # Only the last family cuts a sequence into several tiles.
+            tiles_a_sequence = -(-queries // family.tokens) if family is families[-1] else 1
+            tile_tokens = max(min(family.tokens, queries), 1)
+            if not options.batch_invariant:
+                pieces, ways = min(balance.most_pieces(family), balance.MAX_SPLITS * tiles), balance.MAX_SPLITS
             else:
-                pieces = min(balance.most_pieces(family), balance.MAX_SPLITS * tiles)
-            # What the longest possible sequence needs to keep each block within the family's bound.
-            forced = keys // (family.keys * family.most_span)
-            pieces += 2 * forced * (-(-queries // family.tokens) if family is families[-1] else 1)
+                ways = 0 if family.matrix_bound else balance.INVARIANT_SPLITS
+                span = min(balance.INVARIANT_KEYS, family.most_span * family.keys)
+                pieces = min(ways * tiles, 2 * (keys // span + 1) * tiles_a_sequence)
+            forced = 2 * (keys // (family.keys * family.most_span)) * tiles_a_sequence
+            forced = min(forced, _FORCED_BYTES // (tile_tokens * slot_bytes(spec)))
+            slots += min(pieces * tile_tokens, queries * ways) + forced * tile_tokens
+            pieces += forced
             blocks.append((tiles + pieces) * family.blocks_an_item)
-            slots += min(pieces * min(family.tokens, queries), queries * (balance.MAX_SPLITS + 2 * forced))
             words += (tiles + pieces) * len(ITEM_FIELDS)
             if spec.masked:
                 pattern = (family.tokens + 1) * -(-family.keys // 32)

@@ -15,7 +15,7 @@ from .family import Family
 from .launch import KernelSet
 from .schedule import Schedule
 from .spec import Spec
-from .work import FIELD, HEADER, HEADER_WORDS, TOKEN_SLOT, Extent, partial_row
+from .work import FIELD, HEADER, HEADER_WORDS, TOKEN_SLOT, Extent, slot_bytes
 
 MERGE = -1
 MAX_PASSES = 100_000
@@ -68,7 +68,7 @@ def record_passes(
 
 def most_slots(spec: Spec, limits: Limits) -> int:
     """The slots of one round. Its last tile may overhang by as many again."""
-    return max(min(_SCRATCH_BYTES, limits.binding_bytes // 2) // (4 * spec.heads * partial_row(spec)), 1)
+    return max(min(_SCRATCH_BYTES, limits.binding_bytes // 2) // slot_bytes(spec), 1)
 
 
 def with_short_blocks(family: Family, step_ms: float, pass_ms: float, longest: int, slots: int) -> Family:

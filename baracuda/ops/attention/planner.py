@@ -19,7 +19,7 @@ from .launch import KernelSet
 from .passes import Pass
 from .schedule import Schedule, schedule
 from .spec import Options, Spec
-from .work import Extent, Writer, partial_row
+from .work import Extent, Writer, slot_bytes
 
 # The longest that a submit should take, where the caller does not say.
 DEFAULT_MAX_MS = 100.0
@@ -42,7 +42,7 @@ class Work:
         return "merge" if one.family == passes.MERGE else self.kernels.families[one.family].name
 
     def partial_bytes(self, spec: Spec) -> int:
-        return 4 * self.room.slots * spec.heads * partial_row(spec)
+        return self.room.slots * slot_bytes(spec)
 
 
 @dataclass
@@ -94,8 +94,7 @@ class Planner:
         few = (batch.q_lens > 0) & (batch.q_lens * spec.group <= max(64, spec.group))
         return find_prefixes(batch.table, np.flatnonzero(few))
 
-    def plan(self, spec: Spec, batch: Batch, prefixes: list[Prefix]) -> Work:
-        kernels = self.kernels(spec)
+    def plan(self, spec: Spec, kernels: KernelSet, batch: Batch, prefixes: list[Prefix]) -> Work:
         planned, lists, extent = self._schedule(spec, kernels.families, batch, prefixes)
         if self.capacity is None:
             room = self._room_for(extent)
@@ -105,14 +104,15 @@ class Planner:
             )
             if not extent.fits(room):
                 if prefixes:
-                    return self.plan(spec, batch, [])
-                raise InvalidInput(f"{self.op}: expected masks and positions that fit the plan's {room}, got {extent}")
+                    return self.plan(spec, kernels, batch, [])
+                raise InvalidInput(f"{self.op}: expected masks and splits that fit the plan's {room}, got {extent}")
         work = Work(kernels, planned.writer, lists, room, passes.whole_passes(kernels.families, room), len(prefixes))
         limits = self.device.limits
         if (self.max_ms is None and limits.backend != "wgpu") or not any(extent.blocks):
             return work
         short = calibration.slowest_ms(spec, kernels.families, planned.spans, limits) <= self.pass_ms
-        if short and not self.always_timed and extent.slots <= passes.most_slots(spec, limits):
+        needs_rounds = self.capacity is None and extent.slots > passes.most_slots(spec, limits)
+        if short and not needs_rounds and not self.always_timed:
             return work
         with self.naming_errors():
             return self._cut(work, planned, spec, batch)

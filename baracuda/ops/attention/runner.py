@@ -81,10 +81,10 @@ class Runner(Plan):
             self._spec, self._batch, self._shared_prefixes = spec, batch, len(prefixes)
             return
         # One query each reaches only the first family. Otherwise all are compiled now, so that no length waits later.
-        kernels = planner.kernels(spec)
+        kernels = self._work.kernels if self._work and spec is self._spec else planner.kernels(spec)
         reachable = kernels.families[:1] if not capacity and batch.is_decode and not prefixes else kernels.families
         compile_all(self.device, [*(family.kernel for family in reachable), kernels.merge])
-        work = planner.plan(spec, batch, prefixes)
+        work = planner.plan(spec, kernels, batch, prefixes)
         if self._store.store(work, work.partial_bytes(spec), stream):
             self._own(self._store.work, self._store.partials, self._store.borrowed, self._defaults)
         self._spec, self._batch, self._work, self._shared_prefixes = spec, batch, work, work.shared_prefixes

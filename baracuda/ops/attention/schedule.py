@@ -31,20 +31,20 @@ class Schedule:
 
 def _runs(counts: HostArray) -> tuple[HostArray, HostArray]:
     """For runs of these lengths laid end to end: each element's run, and its place in it."""
-    run = np.repeat(np.arange(len(counts)), counts)
-    return run, np.arange(len(run)) - starts(counts)[run]
+    run = np.arange(len(counts)).repeat(counts)
+    return run, np.arange(len(run)) - starts(counts).repeat(counts)
 
 
 def _segments(batch: Batch, prefixes: Sequence[Prefix]) -> tuple[HostArray, HostArray]:
     """Each sequence and each shared prefix as one uncut item, and the tokens of them all."""
     q_starts = starts(batch.q_lens)
-    seq, place = _runs(batch.q_lens)
     tokens = np.zeros((batch.total_queries, 4), np.int32)
-    tokens[:, TOKEN_QUERY] = np.arange(batch.total_queries)
-    tokens[:, TOKEN_BACK] = place - batch.q_lens[seq]
+    tokens[:, TOKEN_QUERY] = rows = np.arange(batch.total_queries)
+    tokens[:, TOKEN_BACK] = rows - (q_starts + batch.q_lens).repeat(batch.q_lens)
     own = np.zeros((len(q_starts), len(ITEM_FIELDS)), np.int32)
     own[:, _SEQ] = np.arange(len(own))
-    own[:, _BATCH] = own[:, _SEQ] * batch.dense
+    if batch.dense:
+        own[:, _BATCH] = own[:, _SEQ]
     own[:, _TOKEN_START], own[:, _TOKEN_COUNT] = q_starts, batch.q_lens
     own[:, FIELD["kv_start"]], own[:, FIELD["kv_len"]] = batch.kv_starts, batch.kv_lens
     own[:, FIELD["takes_sinks"]], own[:, FIELD["mask_start"]] = 1, -1
@@ -66,15 +66,18 @@ def _segments(batch: Batch, prefixes: Sequence[Prefix]) -> tuple[HostArray, Host
 
 
 def _cut_tiles(segments: HostArray, tokens: HostArray, family: Family) -> HostArray:
-    tiles = segments
-    if segments[:, _TOKEN_COUNT].max() > family.tokens:
+    tiles, most = segments, int(segments[:, _TOKEN_COUNT].max())
+    if most > family.tokens:
         segment, place = _runs(-(-segments[:, _TOKEN_COUNT] // family.tokens))
         tiles = segments[segment]
         tiles[:, _TOKEN_START] += place * family.tokens
         tiles[:, _TOKEN_COUNT] = np.minimum(tiles[:, _TOKEN_COUNT] - place * family.tokens, family.tokens)
+    backs, first = tokens[:, TOKEN_BACK], tiles[:, _TOKEN_START]
+    if most == 1:
+        tiles[:, FIELD["back_min"]] = tiles[:, FIELD["back_max"]] = backs.take(first)
+        return tiles
     # A short tile repeats its last token.
-    within = np.minimum(np.arange(tiles[:, _TOKEN_COUNT].max())[:, None], tiles[:, _TOKEN_COUNT] - 1)
-    backs = tokens[:, TOKEN_BACK][tiles[:, _TOKEN_START] + within]
+    backs = backs.take(first + np.minimum(np.arange(min(most, family.tokens))[:, None], tiles[:, _TOKEN_COUNT] - 1))
     tiles[:, FIELD["back_min"]], tiles[:, FIELD["back_max"]] = backs.min(axis=0), backs.max(axis=0)
     return tiles
 
@@ -136,16 +139,20 @@ def _assign_slots(tokens: HostArray, tiles: HostArray, queries: int) -> HostArra
     tokens[:, TOKEN_SLOT] = -1
     if len(tokens) == queries and tiles[:, FIELD["splits"]].max(initial=1) == 1:
         return np.zeros((0, 4), np.int32)
-    tiles = tiles[np.argsort(tiles[:, _TOKEN_START])]
-    parts = np.repeat(tiles[:, FIELD["splits"]], tiles[:, _TOKEN_COUNT])
-    query = tokens[:, TOKEN_QUERY]
-    totals = np.bincount(query, parts, queries).astype(np.int32)
-    merged = np.flatnonzero(totals[query] > 1)
-    merged = merged[np.argsort(query[merged], kind="stable")]
-    tokens[merged, TOKEN_SLOT] = starts(parts[merged])
-    rows = merged[merged < queries]
-    batches = np.repeat(tiles[:, _BATCH], tiles[:, _TOKEN_COUNT])[rows]
-    return np.stack([rows, tokens[rows, TOKEN_SLOT], totals[rows], batches], axis=1)
+    tiles = tiles.take(tiles[:, _TOKEN_START].argsort(), axis=0)
+    parts = totals = tiles[:, FIELD["splits"]].repeat(tiles[:, _TOKEN_COUNT])
+    if len(tokens) == queries:
+        rows = merged = (parts > 1).nonzero()[0]
+    else:
+        query = tokens[:, TOKEN_QUERY]
+        totals = np.bincount(query, parts, queries).astype(np.int32)
+        merged = np.flatnonzero(totals[query] > 1)
+        merged = merged[query[merged].argsort(kind="stable")]
+        rows = merged[merged < queries]
+    slots = tokens[:, TOKEN_SLOT]
+    slots[merged] = starts(parts[merged])
+    batches = tiles[:, _BATCH].repeat(tiles[:, _TOKEN_COUNT])
+    return np.array([rows, slots[rows], totals[rows], batches[rows]]).T
 
 
 def _workers(spec: Spec, families: Sequence[Family], steps: list[HostArray]) -> int:
@@ -172,16 +179,17 @@ def schedule(
     header = writer.header
     segments, tokens = _segments(batch, prefixes)
     # A segment goes to the smallest family that holds it in one tile, or else to the largest. Empty ones go to none.
-    chosen = np.searchsorted([0, *(family.tokens for family in families[:-1])], segments[:, _TOKEN_COUNT]) - 1
+    chosen = np.array([0, *(family.tokens for family in families[:-1])]).searchsorted(segments[:, _TOKEN_COUNT])
+    counts = np.bincount(chosen, minlength=len(families) + 1).tolist()
     tile_lists, step_lists = [], []
-    for index, family in enumerate(families):
-        tiles, steps = segments[chosen == index], np.zeros(0, np.int64)
-        if len(tiles):
-            tiles = _cut_tiles(tiles, tokens, family)
+    for place, family in enumerate(families, 1):
+        tiles, steps = segments[:0], np.zeros(0, np.int64)
+        if counts[place]:
+            tiles = _cut_tiles(segments.compress(chosen == place, axis=0), tokens, family)
             first, last = _key_tiles(tiles, family, options)
             steps = last - first if batch.masks is None else _add_masks(writer, batch, tiles, family, first, last)
-            order = np.argsort(-steps, kind="stable")
-            tiles, steps = tiles[order], steps[order]
+            order = (-steps).argsort(kind="stable")
+            tiles, steps = tiles.take(order, axis=0), steps[order]
         tile_lists.append(tiles)
         step_lists.append(steps)
 
@@ -196,8 +204,8 @@ def schedule(
             if splits.max() > 1:
                 tile, split = _runs(splits)
                 spans = (-(-spans // splits))[tile]
-                order = np.argsort(-spans, kind="stable")
-                items, spans = items[tile[order]], spans[order]
+                order = (-spans).argsort(kind="stable")
+                items, spans = items.take(tile[order], axis=0), spans[order]
                 items[:, FIELD["split"]] = split[order]
             if family.persistent:
                 # Few heads at a time keep their keys in L2, but must give each worker twice its longest item.

@@ -78,7 +78,7 @@ class AttentionTimeModel:
         if self.device is HOST:
             passes, _ = host_passes(planner, spec, problem)
             return ChunkPlan(tuple(Chunk("numpy", one.size, one.ms) for one in passes), 0)
-        work, waiting = planner.plan(spec, problem, prefixes), calibration.wait_ms(self.device)
+        work, waiting = planner.plan(spec, planner.kernels(spec), problem, prefixes), calibration.wait_ms(self.device)
         chunks = [Chunk(work.kernel_name(one), one.size, one.ms + waiting) for one in work.passes]
         return ChunkPlan(tuple(chunks), work.partial_bytes(spec))
 

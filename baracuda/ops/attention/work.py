@@ -76,6 +76,10 @@ def partial_row(spec: Spec) -> int:
     return spec.v_head_dim + 4
 
 
+def slot_bytes(spec: Spec) -> int:
+    return 4 * spec.heads * partial_row(spec)
+
+
 class Writer:
     """Lays arrays out one after another, each on 16 bytes."""
 
