@@ -55,12 +55,12 @@ class DecodeTile:
 
     @property
     def exchange_quads(self) -> int:
-        return max(self.rows // 4 * self.k_lanes * (self.keys + 1), 8 * self.keys)
+        parts = self.k_lanes * (self.keys + 1) if self.k_lanes > 1 else 0
+        return max(self.rows // 4 * (8 * self.q_octets + parts), 8 * self.keys)
 
     @property
     def shared_bytes(self) -> int:
-        quads = self.rows // 4 * (8 * self.q_octets + 2 * self.keys) + self.exchange_quads
-        return _QUAD_BYTES * quads + 20 * self.keys
+        return _QUAD_BYTES * (self.exchange_quads + self.rows // 2 * self.keys) + 20 * self.keys
 
     @property
     def passes_a_step(self) -> int:
