@@ -1,26 +1,112 @@
 """LLM inference kernels for CUDA and WebGPU."""
 
-import importlib.util
-import importlib as _importlib
 from pathlib import Path as _Path
 
 # In a checkout, backends/, paged_kv/ and shaders/ lie beside this package; installed, they lie inside it.
 if not (_Path(__file__).parent / "backends" / "__init__.py").exists():
     __path__.append(str(_Path(__file__).parent.parent))
 
-from . import reference
-from .backends import Array, Device, device, devices
+from . import expr, masks, reference
+from .backends import Array, Device, Graph, device, devices
 from .errors import Error, InvalidInput, OutOfPages, Unsupported
+from .layouts import PageTable
+from .masks import BlockMask
+from .ops import dense
+from .ops.attention import (
+    AttentionPlan,
+    AttentionTimeModel,
+    attention,
+    cascade_attention,
+    chunked_attention,
+    paged_attention,
+    ragged_attention,
+)
+from .ops.kv import AppendPlan, append_kv
+from .ops.merge import MergePlan, merge_state, merge_states
+from .ops.moe import Routing, moe_gemm, moe_route, moe_sum
+from .ops.plan import PlanInfo
+from .ops.recurrent import causal_conv1d, gated_delta_rule, gdn_gating, selective_scan
+from .ops.sampling import (
+    PenaltyPlan,
+    SamplingPlan,
+    VerifyPlan,
+    apply_penalties,
+    count_tokens,
+    filter_probs,
+    sample,
+    sample_probs,
+    verify_chain,
+)
+from .ops.sort import argsort, sort, topk, topk_softmax
+from .paged_kv import (
+    BlockManager,
+    CacheStats,
+    ContinuousBatchScheduler,
+    Defragmentation,
+    PagedKVCache,
+    Request,
+    SchedulerCounts,
+    Slots,
+    Step,
+)
 
-__all__ = ["Array", "Device", "Error", "InvalidInput", "OutOfPages", "Unsupported", "device", "devices", "reference"]
-
-for (
-    _name
-) in "layouts masks ops.attention ops.merge ops.kv ops.sampling ops.sort ops.moe ops.recurrent paged_kv".split():
-    if _importlib.util.find_spec(f"baracuda.{_name}"):
-        _module = _importlib.import_module(f"baracuda.{_name}")
-        _names = {"layouts": ["PageTable"], "masks": ["BlockMask"]}.get(_name, getattr(_module, "__all__", []))
-        globals().update({n: getattr(_module, n) for n in _names if hasattr(_module, n)})
-for _name in ("expr", "ops.dense"):
-    if _importlib.util.find_spec(f"baracuda.{_name}"):
-        globals()[_name.rpartition(".")[2]] = _importlib.import_module(f"baracuda.{_name}")
+__all__ = [
+    "AppendPlan",
+    "Array",
+    "AttentionPlan",
+    "AttentionTimeModel",
+    "BlockManager",
+    "BlockMask",
+    "CacheStats",
+    "ContinuousBatchScheduler",
+    "Defragmentation",
+    "Device",
+    "Error",
+    "Graph",
+    "InvalidInput",
+    "MergePlan",
+    "OutOfPages",
+    "PageTable",
+    "PagedKVCache",
+    "PenaltyPlan",
+    "PlanInfo",
+    "Request",
+    "Routing",
+    "SamplingPlan",
+    "SchedulerCounts",
+    "Slots",
+    "Step",
+    "Unsupported",
+    "VerifyPlan",
+    "append_kv",
+    "apply_penalties",
+    "argsort",
+    "attention",
+    "cascade_attention",
+    "causal_conv1d",
+    "chunked_attention",
+    "count_tokens",
+    "dense",
+    "device",
+    "devices",
+    "expr",
+    "filter_probs",
+    "gated_delta_rule",
+    "gdn_gating",
+    "masks",
+    "merge_state",
+    "merge_states",
+    "moe_gemm",
+    "moe_route",
+    "moe_sum",
+    "paged_attention",
+    "ragged_attention",
+    "reference",
+    "sample",
+    "sample_probs",
+    "selective_scan",
+    "sort",
+    "topk",
+    "topk_softmax",
+    "verify_chain",
+]

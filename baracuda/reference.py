@@ -1,8 +1,44 @@
 """Each op in plain float64 NumPy, under the op's own name."""
 
-import importlib
-from pathlib import Path
+from .ops.attention.reference import attention, cascade_attention, chunked_attention, paged_attention, ragged_attention
+from .ops.dense.reference import cast, embedding, rms_norm, rope, silu_gate
+from .ops.kv.reference import append_kv
+from .ops.merge.reference import merge_state, merge_states
+from .ops.moe.reference import linear, moe_gemm, moe_route, moe_sum
+from .ops.recurrent.reference import causal_conv1d, gated_delta_rule, gdn_gating, selective_scan
+from .ops.sampling.reference import apply_penalties, count_tokens, filter_probs, sample, sample_probs, verify_chain
+from .ops.sort.reference import argsort, sort, topk, topk_softmax
 
-for _path in sorted((Path(__file__).parent / "ops").glob("*/reference.py")):
-    _module = importlib.import_module(f"baracuda.ops.{_path.parent.name}.reference")
-    globals().update({name: getattr(_module, name) for name in getattr(_module, "__all__", [])})
+__all__ = [
+    "append_kv",
+    "apply_penalties",
+    "argsort",
+    "attention",
+    "cascade_attention",
+    "cast",
+    "causal_conv1d",
+    "chunked_attention",
+    "count_tokens",
+    "embedding",
+    "filter_probs",
+    "gated_delta_rule",
+    "gdn_gating",
+    "linear",
+    "merge_state",
+    "merge_states",
+    "moe_gemm",
+    "moe_route",
+    "moe_sum",
+    "paged_attention",
+    "ragged_attention",
+    "rms_norm",
+    "rope",
+    "sample",
+    "sample_probs",
+    "selective_scan",
+    "silu_gate",
+    "sort",
+    "topk",
+    "topk_softmax",
+    "verify_chain",
+]
