@@ -119,7 +119,8 @@ def identity(x: Any) -> Hashable:
         return x  # type: ignore[no-any-return]
     library = _library(cls)
     if library == "torch":
-        return (x.data_ptr(), x.shape, x.stride(), x.dtype)
+        # A host tensor's values, which may have changed, can be part of a launch.
+        return (x.data_ptr(), x.shape, x.stride(), x.dtype) if x.is_cuda else object()
     if library == "cupy":
         return (x.data.ptr, x.shape, x.strides, x.dtype, cls)
     return x.item() if isinstance(x, np.generic) else object()

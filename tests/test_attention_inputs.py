@@ -60,6 +60,20 @@ def test_options_may_be_device_arrays(device):
     assert_close(out, bc.reference.paged_attention(Q[:2], K_PAGES, V_PAGES, TABLE, **options))
 
 
+def test_out_may_be_an_input(device):
+    x = np.random.default_rng(0).standard_normal((300, 2, 16), np.float32)
+    for arrays in ([x.copy()] * 3, [device.array(x)] * 3):
+        assert_close(bc.attention(*arrays, out=arrays[0], device=device), bc.reference.attention(x, x, x))
+
+
+def test_a_host_tensor_that_changes_is_read_again(device):
+    scale, arrays = pytest.importorskip("torch").tensor(1.0), list(map(device.array, (Q, K, V)))
+    out = device.empty(Q.shape)
+    for value in (1.0, 2.0):
+        bc.attention(*arrays, v_scale=scale.fill_(value), out=out)
+        assert_close(out, bc.reference.attention(Q, K, V, v_scale=value))
+
+
 def test_bad_device_page_ids_are_skipped(gpu):
     ids = gpu.array([[0, 1], [2**30, 0], [1, -5], [0, 1], [0, 1]], "int32")
     table = bc.PageTable.from_block_table(ids, gpu.array([7, 8, 8, 2**30, -3], "int32"), 4)

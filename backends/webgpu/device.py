@@ -128,7 +128,8 @@ class WebGpuDevice(Device):
         return Graph(lambda: self.submit(dispatches, None, keep), result)
 
     def is_capturing(self, stream: int | None) -> bool:
-        return self._recording is not None
+        with self._lock:  # which another thread holds while it records
+            return self._recording is not None
 
     @contextmanager
     def outside_capture(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ import numpy as np
 from ... import dtypes
 from ...backends import Array
 from ..call import Call
+from ..overlap import apart_from
 from .batch import Batch
 from .spec import Options, Spec, finite_number
 
@@ -55,7 +56,8 @@ class Operands:
 
 def _token_major(array: Array, layout: str, rank: int) -> Array:
     """With the leading axis present, and tokens before heads."""
-    array = array if array.ndim == rank else array[None]
+    if array.ndim < rank:
+        array = array.strided((1, *array.shape), (0, *array.strides))
     return array.transpose(0, 2, 1, *range(3, rank)) if layout == "HND" else array
 
 
@@ -148,10 +150,12 @@ def gather_operands(
 
     out = call.output("out", outs[0], (*q.shape[:-1], spec.v_head_dim), spec.dtype, "rows")
     lse = call.output("lse_out", outs[1], q.shape[:-1], dtypes.F32) if len(outs) > 1 else None
+    placed = call.input("q", q, layout="rows"), _stored(call, "k", k), _stored(call, "v", v)
+    q, k, v = placed if outs[0] is None else (apart_from(call, array, out) for array in placed)
     return Operands(
-        q=_token_major(call.input("q", q, layout="rows"), "NHD", 4),
-        k=_token_major(_stored(call, "k", k), options.layout, 4),
-        v=_token_major(_stored(call, "v", v), options.layout, 4),
+        q=_token_major(q, "NHD", 4),
+        k=_token_major(k, options.layout, 4),
+        v=_token_major(v, options.layout, 4),
         out=_token_major(out, "NHD", 4),
         lse=lse,
         k_scale=_scale(call, "k_scale", k_scale, k, spec.kv_heads, options.layout),
