@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -149,6 +149,23 @@ class ContinuousBatchScheduler:
         if len(new) == room:
             self.complete(request_id)
         return len(new) == room
+
+    def amend(self, request_ids: Sequence[Hashable], tokens: Any) -> None:
+        """Replaces the newest token of each request, in the open step too. It must not have been computed yet.
+
+        So a step can be committed with stand-ins, and the next one planned, while the device is still sampling.
+        """
+        requests, new = [self._request("amend", id) for id in request_ids], token_array("amend", tokens)
+        if len(new) != len(requests):
+            raise InvalidInput(f"amend: expected a token for each of {len(requests)} requests, got {len(new)}")
+        for request in requests:
+            if len(request._tokens) <= max(request._computed, request.prompt_length):
+                raise InvalidInput(f"amend: expected a new token that is not yet computed, but {request.id!r} has none")
+        for request, token in zip(requests, new, strict=True):
+            request._tokens[-1] = token
+        if self._in_flight is not None:
+            step, _, sampling = self._in_flight
+            step.tokens[step.sample_rows] = [request._tokens[-1] for request in sampling]
 
     def complete(self, request_id: Hashable) -> None:
         """Ends a request and frees its pages. Those that it published stay in the prefix cache."""

@@ -211,3 +211,18 @@ def test_random_traffic_gives_each_request_its_own_answer(seed):
     assert all(request.output == output for request, output in wanted.items() if request.state != "cancelled")
     assert scheduler.counts().completed + scheduler.counts().cancelled == 25
     assert cache.stats().used_pages == 0
+
+
+def test_amend_replaces_a_stand_in_until_it_is_computed():
+    scheduler = bc.ContinuousBatchScheduler(make_cache(8))
+    request = scheduler.add("a", [1, 2, 3])
+    with pytest.raises(bc.InvalidInput, match="'a' has none"):
+        scheduler.amend(["a"], [5])
+    scheduler.commit(scheduler.schedule(), [0])
+    step = scheduler.schedule()
+    scheduler.amend(["a"], [5])
+    assert (step.tokens.tolist(), request.output) == ([5], [5])
+    scheduler.commit(step)
+    with pytest.raises(bc.InvalidInput, match="'a' has none"):
+        scheduler.amend(["a"], [6])
+    assert scheduler.cache.length(scheduler.cache.allocate(tokens=[1, 2, 3, 5, 9])) == 4
