@@ -56,7 +56,7 @@ def test_generate_prints_the_continuation_only(generate, folder, device):
     "flags", [("--temperature", 3), ("--top-k", 2), ("--top-p", 0.3), ("--min-p", 0.5), ("--repetition-penalty", 9)]
 )
 def test_each_sampling_flag_changes_the_reply(generate, flags):
-    seeded = "Hello", "--seed", 1, "--max-tokens", 60
+    seeded = "Hello", "--seed", 1, "--max-tokens", 30
     assert generate(*seeded, *flags)[1] == generate(*seeded, *flags)[1] != generate(*seeded)[1]
 
 

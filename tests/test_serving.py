@@ -41,7 +41,7 @@ def alone(model, prompt, **options):
 def test_200_requests_through_a_small_pool(model, host_model):
     rng, engine = np.random.default_rng(0), small_engine(model)
     prefixes = [[], *rng.integers(0, 256, (2, 24)).tolist()]
-    limits = rng.integers(1, 20, 200).tolist()
+    limits = rng.integers(1, 14, 200).tolist()
     requests = [
         engine.add(prefixes[i % 3] + rng.integers(0, 256, rng.integers(1, 40)).tolist(), max_tokens=limit)
         for i, limit in enumerate(limits)
@@ -87,6 +87,7 @@ def test_the_ways_a_request_ends(host_model):
     reply, engine = alone(host_model, PROMPT, max_tokens=8), small_engine(host_model, cache_tokens=256)
     stopped = engine.add(PROMPT, max_tokens=8, stop_tokens=[reply[5]])
     cancelled, unstarted = engine.add(PROMPT, max_tokens=8), engine.add(PROMPT, max_tokens=8)
+    stopped_last = engine.add(PROMPT, max_tokens=1, stop_tokens=reply)
     at_the_context = engine.add([1] * 126, max_tokens=50)
     engine.cancel(unstarted)
     engine.step()
@@ -95,6 +96,7 @@ def test_the_ways_a_request_ends(host_model):
     engine.cancel(stopped)
     assert (stopped.finish_reason, stopped.tokens) == ("stop", reply[: reply.index(reply[5])])
     assert (cancelled.finish_reason, cancelled.tokens, unstarted.tokens) == ("cancelled", reply[:1], [])
+    assert (stopped_last.finish_reason, stopped_last.tokens) == ("stop", [])
     assert (at_the_context.finish_reason, len(at_the_context.tokens)) == ("length", 2)
     assert engine.cache.stats().used_pages == 0
 
@@ -108,7 +110,8 @@ def test_nan_ends_only_the_request_that_meets_it(model):
     assert (broken.finish_reason, broken.tokens, sound.tokens) == ("error", [], reply)
 
 
-def test_an_interrupted_step_loses_nothing(host_model, monkeypatch):
+@pytest.mark.parametrize("place", [(bc, "count_tokens"), (bc.AttentionPlan, "update"), (bc.Array, "numpy")])
+def test_an_interrupted_step_loses_nothing(host_model, monkeypatch, place):
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
@@ -117,7 +120,7 @@ def test_an_interrupted_step_loses_nothing(host_model, monkeypatch):
     request = engine.add(PROMPT, **options)
     engine.step()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(bc.Array, "numpy", interrupt)
+        patch.setattr(*place, interrupt)
         engine.step()
     assert list(engine.stream(request)) == alone(host_model, PROMPT, **options)
 

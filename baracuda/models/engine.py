@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import baracuda as bc
 from baracuda.layouts import whole_number
+from baracuda.paged_kv import Step
 
 from .forward import make_cache
 from .model import Model
@@ -47,10 +48,13 @@ class Engine:
             self.cache, max_step_tokens=max_step_tokens, max_running=max_running
         )
         self._runner = StepRunner(model, self.cache, self.scheduler.max_step_tokens, self.scheduler.max_running)
+        self._next: Step | None = None
+        # The requests whose tokens are still on the device. Between steps there are none, unless one was interrupted.
+        self._sampling: list[Generation] = []
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return self.scheduler.has_work or bool(self._sampling)
 
     def add(
         self,
@@ -73,37 +77,29 @@ class Engine:
             raise bc.InvalidInput(
                 f"prompt: {len(ids)} tokens and a reply of up to {max_tokens} never fit a cache of {capacity} tokens"
             )
-        request = Generation(ids.tolist(), sampling, frozenset(stop_tokens))
+        request = Generation(ids.tolist(), max_tokens, sampling, frozenset(stop_tokens))
         self.scheduler.add(request, ids, max_new_tokens=max_tokens, priority=priority, salt=salt)
         return request
 
     def cancel(self, request: Generation) -> None:
         """End a request and free its pages. One that has already ended stays as it is."""
+        self._collect_tokens()
         if request.finish_reason is None:
             self.scheduler.cancel(request)
             request.finish_reason = "cancelled"
 
     def step(self) -> list[Generation]:
-        """Run one forward pass. Returns the requests that gained a token or ended."""
-        step = self.scheduler.schedule()
-        if not step:
-            return []
-        requests = cast(list[Generation], step.sample_ids)
-        try:
-            tokens = self._runner.run(step, requests)
-        except BaseException:
-            self.scheduler.rollback(step)
-            raise
-        self.scheduler.commit(step)
-        for request, token in zip(requests, tokens, strict=True):
-            if token < 0 or token in request.stop_tokens:
-                self.scheduler.complete(request)
-                request.finish_reason = "error" if token < 0 else "stop"
-            else:
-                request.tokens.append(token)
-                if self.scheduler.extend(request, token):
-                    request.finish_reason = "length"
-        return requests
+        """Run one forward pass. Returns the requests that gained a token or ended.
+
+        The next step is planned while the device runs this one, with stand-ins for the tokens being sampled.
+        """
+        if not self._sampling and (step := self._plan_next()):
+            requests = cast(list[Generation], step.sample_ids)
+            self._runner.launch(step, requests)
+            self.scheduler.commit(step, [0] * len(requests))
+            self._next, self._sampling = None, requests
+        self._plan_next()
+        return self._collect_tokens()
 
     def stream(self, request: Generation) -> Iterator[int]:
         """Yield one request's tokens as they come, stepping the engine for it and for all the others."""
@@ -114,3 +110,40 @@ class Engine:
                 sent += 1
             else:
                 self.step()
+
+    def _plan_next(self) -> Step | None:
+        if self._next is not None:
+            try:
+                self._next.table.check_fresh("step")
+                return self._next
+            except bc.InvalidInput:  # One of its requests has ended since, or its pages have moved.
+                self.scheduler.rollback(self._next)
+                self._next = None
+        if step := self.scheduler.schedule():
+            try:
+                self._runner.plan(step)
+            except BaseException:
+                self.scheduler.rollback(step)
+                raise
+            self._next = step
+        return self._next
+
+    def _collect_tokens(self) -> list[Generation]:
+        """Wait for the step that was launched, and put its tokens in the place of their stand-ins."""
+        tokens = self._runner.read(len(self._sampling))
+        requests, self._sampling, going_on = self._sampling, [], []
+        for request, token in zip(requests, tokens, strict=True):
+            # The scheduler has completed such a request by itself.
+            at_limit = len(request.tokens) + 1 == request.max_tokens
+            if token < 0 or token in request.stop_tokens:
+                request.finish_reason = "error" if token < 0 else "stop"
+                if not at_limit:
+                    self.scheduler.complete(request)
+            else:
+                request.tokens.append(token)
+                if at_limit:
+                    request.finish_reason = "length"
+                else:
+                    going_on.append(request)
+        self.scheduler.amend(going_on, [request.tokens[-1] for request in going_on])
+        return requests

@@ -34,43 +34,45 @@ class StepRunner:
         self._forward = ForwardPass(model, cache, max_tokens, max_requests)
         self._sampler = Sampler(model.device, max_requests, model.config.vocab_size)
         self._pages_a_request = -(-self._forward.max_length // cache.page_size)
+        self._kind = _Kind(0, False)
         self._plans: dict[_Kind, Plans] = {}
         self._graphs: dict[tuple[_Kind, Needs], Graph] = {}
 
-    def run(self, step: Step, sampling: Sequence[Generation]) -> list[int]:
-        """Compute the step's tokens, and return the next token of each request that is `sampling`."""
-        self._forward.inputs.upload(
-            tokens=step.tokens, positions=step.positions, slots=step.slots, rows=step.sample_rows
-        )
-        needs = self._sampler.prepare(sampling)
+    def plan(self, step: Step) -> None:
+        """Plan the attention of the step that will be launched next. The device may still be running the last."""
         replays = len(step.tokens) == len(step) and self._device.backend != "cpu"
         size = min(1 << (len(step) - 1).bit_length(), self._max_requests) if replays else 0
-        kind = _Kind(size, _shares_a_prefix(step.table))
-        plans = self._updated_plans(step, kind)
-        if replays:
-            if (kind, needs) not in self._graphs:
-                self._graphs[kind, needs] = self._device.capture(partial(self._launch, plans, size, size, needs))
-            self._graphs[kind, needs].replay()
-        else:
-            with self._device.batch():
-                self._launch(plans, len(step.tokens), len(sampling), needs)
-        return self._sampler.read(len(sampling))
-
-    def _launch(self, plans: Plans, tokens: int, rows: int, needs: Needs) -> None:
-        logits = self._forward.run(plans, tokens, rows)
-        if rows:
-            self._sampler.run(logits, needs)
-
-    def _updated_plans(self, step: Step, kind: _Kind) -> Plans:
-        """Capacities keep the graphs of a decode size valid; the plans of other steps grow as they need."""
+        kind = self._kind = _Kind(size, _shares_a_prefix(step.table))
         if kind in self._plans:
             for plan in self._plans[kind].values():
                 plan.update(step.table, step.q_lens)
         else:
-            size = kind.decode_size
+            # Capacities keep the graphs of a decode size valid; the plans of other steps grow as they need.
             capacities = {"max_seqs": size, "max_q_tokens": size, "max_pages": size * self._pages_a_request}
             self._plans[kind] = self._forward.plan(step.table, step.q_lens, kind.cascade, **capacities if size else {})
-        return self._plans[kind]
+
+    def launch(self, step: Step, sampling: Sequence[Generation]) -> None:
+        """Start to compute the planned step, and a token for each request that is `sampling`."""
+        self._forward.inputs.upload(
+            tokens=step.tokens, positions=step.positions, slots=step.slots, rows=step.sample_rows
+        )
+        kind, needs = self._kind, self._sampler.prepare(sampling)
+        if size := kind.decode_size:
+            if (kind, needs) not in self._graphs:
+                self._graphs[kind, needs] = self._device.capture(partial(self._compute, size, size, needs))
+            self._graphs[kind, needs].replay()
+        else:
+            with self._device.batch():
+                self._compute(len(step.tokens), len(sampling), needs)
+
+    def read(self, count: int) -> list[int]:
+        """Wait for the tokens of the last launch; -1 where there was none to choose."""
+        return list(self._sampler.ids[:count].numpy().tolist())
+
+    def _compute(self, tokens: int, rows: int, needs: Needs) -> None:
+        logits = self._forward.run(self._plans[self._kind], tokens, rows)
+        if rows:
+            self._sampler.run(logits, needs)
 
 
 def _shares_a_prefix(table: bc.PageTable) -> bool:

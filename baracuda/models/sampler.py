@@ -50,6 +50,7 @@ class Generation:
     """
 
     prompt: list[int]
+    max_tokens: int
     sampling: Sampling
     stop_tokens: frozenset[int]
     tokens: list[int] = field(default_factory=list)
@@ -72,7 +73,7 @@ class Sampler:
 
     def __init__(self, device: bc.Device, max_rows: int, vocab_size: int) -> None:
         self._inputs = StepInputs(device, max_rows, **_SETTING_TYPES, seed="i8", step="i4", count_row="i4")
-        self._ids = device.empty(max_rows, "int32")
+        self.ids = device.empty(max_rows, "int32")
         # How often each token has occurred: a row for each request that has a penalty, kept from step to step.
         self._counts = device.empty((max_rows, vocab_size), "int32")
         self._count_rows: dict[Generation, int] = {}
@@ -93,7 +94,7 @@ class Sampler:
 
     def run(self, logits: bc.Array, needs: Needs) -> None:
         rows = len(logits)
-        ids, count_rows = self._ids[:rows], self._inputs.first(rows, "count_row")
+        ids, count_rows = self.ids[:rows], self._inputs.first(rows, "count_row")
         if needs.penalties:
             penalty = self._inputs.first(rows, "repetition_penalty")
             bc.apply_penalties(logits, self._counts, repetition=penalty, rows=count_rows)
@@ -104,10 +105,6 @@ class Sampler:
             bc.sample(logits, temperature=0, seed=0, out=ids)
         if needs.penalties:
             bc.count_tokens(self._counts, ids, rows=count_rows)
-
-    def read(self, rows: int) -> list[int]:
-        """The tokens that `run` chose; -1 where there was none."""
-        return list(self._ids[:rows].numpy().tolist())
 
     def _assign_count_rows(self, requests: list[Generation]) -> None:
         """A request keeps its row if the last step gave it a token; after any other history it is counted afresh."""
