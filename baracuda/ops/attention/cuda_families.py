@@ -33,7 +33,9 @@ def _round_up(n: int, unit: int) -> int:
 
 def _tile(spec: Spec, rows: int, keys: int, most_columns: int, column_unit: int) -> _Tile:
     parts = -(-spec.v_head_dim // most_columns)
-    return _Tile(rows, heads_in_tile(spec.group, rows), keys, _round_up(-(-spec.v_head_dim // parts), column_unit), parts)
+    return _Tile(
+        rows, heads_in_tile(spec.group, rows), keys, _round_up(-(-spec.v_head_dim // parts), column_unit), parts
+    )
 
 
 def _tile_facts_bytes(spec: Spec, keys: int) -> int:
@@ -93,7 +95,9 @@ def _mma(spec: Spec, limits: Limits, rows: int, keys: int, stages: int, most_blo
     own_keys = rows <= 32
     ring = stages * keys * (size * (padded_dim + tile.columns) + 32)
     joining = 4 * rows * (4 * tile.columns + 16) if own_keys else 0
-    shared_bytes = rows * (_ROW_BYTES + 2 * padded_dim + 16) + stages * _tile_facts_bytes(spec, keys) + max(ring, joining)
+    shared_bytes = (
+        rows * (_ROW_BYTES + 2 * padded_dim + 16) + stages * _tile_facts_bytes(spec, keys) + max(ring, joining)
+    )
     shape = {"slice": keys // 4, "stages": stages, "padded_dim": padded_dim, "own_keys": own_keys}
     return _family("mma", spec, limits, tile, shared_bytes, most_blocks, (), **shape)
 
@@ -122,7 +126,15 @@ def _hopper(spec: Spec, limits: Limits) -> Family | None:
         tile = _tile(spec, 128, keys, 256, 64)
         facts = 4 * (128 + tile.rows * _ROW_BYTES + _tile_facts_bytes(spec, keys)) + 256
         shared_bytes = 2 * (q_stages * tile.rows * padded_dim + stages * keys * (padded_dim + tile.columns)) + facts
-        shape = {"slice": 32, "q_stages": q_stages, "stages": stages, "box": box, "tile_slots": 4, "producer_registers": 56}
+        shape = {
+            "slice": 32,
+            "q_stages": q_stages,
+            "stages": stages,
+            "box": box,
+            "tile_slots": 4,
+            "q_in_registers": False,
+            "producer_registers": 56,
+        }
         if family := _family("hopper", spec, limits, tile, shared_bytes, 1, maps, **shape):
             return family
     return None
@@ -132,7 +144,9 @@ def families(spec: Spec, limits: Limits, forced: str | None) -> tuple[Family, ..
     found: list[Family | None] = []
     if forced != "plain" and limits.arch >= 80 and spec.dtype != dtypes.F32:
         if forced != "hopper":
-            found += [_mma_for_few_rows(spec, limits, rows) for rows in (16, 32) if rows == 16 or spec.v_head_dim <= 128]
+            found += [
+                _mma_for_few_rows(spec, limits, rows) for rows in (16, 32) if rows == 16 or spec.v_head_dim <= 128
+            ]
         hopper = None if forced == "mma" else _hopper(spec, limits)
         found.append(hopper or (None if forced == "hopper" else _mma_for_many_rows(spec, limits)))
     if not any(found) and forced in (None, "plain"):

@@ -13,7 +13,6 @@ from .family import Family
 from .operands import Operands
 from .spec import Options, Spec
 
-_MERGE_ROWS_A_BLOCK = 4
 # On CUDA, blocks loop over the work, so a grid sized for capacities need not be larger than a few waves.
 _MOST_WAVES = 4
 
@@ -93,9 +92,9 @@ def family_grid(family: Family, limits: Limits, blocks: int, exact: bool) -> int
 
 
 def merge_grid(spec: Spec, limits: Limits, merges: int) -> int:
-    """CUDA's blocks take four rows and loop; WGSL's take one."""
+    """A block takes a row, and CUDA's then loop."""
     rows = merges * spec.heads
-    return min(-(-rows // _MERGE_ROWS_A_BLOCK), 8 * limits.multiprocessors) if limits.backend == "cuda" else rows
+    return min(rows, 6 * limits.multiprocessors) if limits.backend == "cuda" else rows
 
 
 def launch_order(families: Sequence[Family], blocks: Sequence[int]) -> list[int]:

@@ -14,7 +14,8 @@ List      of indices, four header words: (offset low, offset high, stride, is in
 An item's keys are [low, high): low = max(key_floor, kv_len + back_min - reach_left) and
 high = min(kv_len, kv_len + back_max + reach_right + 1). Its steps are the key tiles that meet that range, or its
 mask's. Split s takes `span = max(least_span, ceil(steps / splits))` of them, from s * span on, and may be empty.
-A partial result is [slot, head, partial_row] f32: the normalised output, then the natural lse.
+A partial result is [slot, head, partial_row] f32: the normalised output, then its top score and the sum of
+exp(score - top). An lse alone would round the sum away beside a huge score.
 """
 
 from dataclasses import dataclass
