@@ -35,7 +35,7 @@ def lives_on_device(value: object) -> bool:
 
 def whole_number(op: str, name: str, value: Any, minimum: int = 0) -> int:
     """`value` as an int of at least `minimum`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) or value < minimum:
         raise InvalidInput(f"{op}: expected {name} to be an integer >= {minimum}, got {value!r}")
     return operator.index(value)
 

@@ -95,6 +95,13 @@ def test_small_problems_report_one_chunk(device, queries, keys):
     assert reports == [(1, 1)]
 
 
+def test_a_budget_that_cannot_be_met_gives_the_smallest_chunks_or_is_refused(device, slow):
+    model = bc.AttentionTimeModel(**SHAPE, device=device)
+    assert {chunk.size for chunk in model.chunk_plan(100, max_ms=1e-9).chunks} == {1}
+    with pytest.raises(bc.Unsupported, match="100000 chunks"):
+        model.chunk_plan(2**17, max_ms=1e-9)
+
+
 @pytest.mark.parametrize("bad", [{"max_ms": -1}, {"max_ms": math.nan}, {"max_ms": "100"}, {"on_progress": 3}], ids=str)
 def test_bad_arguments(bad):
     with pytest.raises(bc.InvalidInput, match=next(iter(bad))):

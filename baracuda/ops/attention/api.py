@@ -30,7 +30,7 @@ def view_arrays(call: Call, arrays: Sequence[Any], q_ranks: Sequence[int], kv_ra
 def dense_lengths(q: Array, k: Array, options: dict[str, Any]) -> tuple[Any, Any]:
     """The lengths of the keys and of the queries."""
     batch = q.shape[0] if q.ndim == 4 else 1
-    return [k.shape[-2 if options.get("layout") == "HND" else -3]] * batch, [q.shape[-3]] * batch
+    return [k.shape[-2 if str(options.get("layout")) == "HND" else -3]] * batch, [q.shape[-3]] * batch
 
 
 def attention(

@@ -39,7 +39,10 @@ class Capacity:
         listed = 0 if batch.pages is None else batch.pages.size
         pages = listed if max_pages is None else whole_number(op, "max_pages", max_pages)
         on_device = batch.table is not None and batch.table.on_device
-        return cls(seqs, whole_number(op, "max_q_tokens", queries), max(pages, listed) if on_device else pages)
+        queries = whole_number(op, "max_q_tokens", queries)
+        if max(seqs, queries, pages) > MAX_LENGTH:
+            raise InvalidInput(f"{op}: expected capacities of at most {MAX_LENGTH}, got {max(seqs, queries, pages)}")
+        return cls(seqs, queries, max(pages, listed) if on_device else pages)
 
     def check(self, op: str, batch: Batch) -> None:
         for name, most, needed in (

@@ -39,6 +39,10 @@ def attend(
         out[at], lse[at] = tile.result()
 
 
+def total_scores(options: Options, batch: Batch) -> int:
+    return sum(len(queries) * len(keys) for _, queries, keys in _query_tiles(options, batch, QUERY_TILE))
+
+
 def step_scores(options: Options, batch: Batch, query_tile: int) -> HostArray:
     """The pairs of a query and a key in each step."""
     tiles = [

@@ -1,5 +1,6 @@
 """A run's launches. Usually there is one for each family and one merge; long work is cut into short passes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,10 +20,15 @@ from .work import FIELD, HEADER, HEADER_WORDS, TOKEN_SLOT, Extent, slot_bytes
 
 MERGE = -1
 MAX_PASSES = 100_000
-# Split keys' partial results take about this much at most. Beyond it, the queries go in rounds that reuse it.
-_SCRATCH_BYTES = 256 << 20
+# Split keys' partial results take about this much at most, which wgpu's pool keeps for the next call. Beyond it,
+# the queries go in rounds that reuse it.
+_SCRATCH_BYTES = 56 << 20
 # The device runs part empty while a pass's last blocks end, so a block may take only this part of a pass.
-_BLOCK_SHARE = 1 / 12
+_BLOCK_SHARE = 1 / 6
+# Unless there are short blocks to fill that gap, as in a causal triangle.
+_GRADED_BLOCK_SHARE = 3 / 4
+# How far one pass may exceed the average.
+_UNEVENNESS = 1.15
 _LEAST_SPLIT_KEYS = 256
 
 
@@ -85,12 +91,19 @@ def block_steps(spans: HostArray) -> HostArray:
     return spans + 1
 
 
-def longest_whole_ms(planned: Schedule, families: Sequence[Family], pace: Pace) -> float:
-    """The longest launch, if none were cut."""
-    return max(
-        step_ms * max(int(steps.sum()) * family.blocks_an_item, int(steps.max(initial=0)) * family.resident)
-        for family, steps, step_ms in zip(families, map(block_steps, planned.spans), pace.step_ms, strict=True)
-    )
+def whole_ms(spans: HostArray, family: Family, step_ms: float) -> float:
+    """The time of a family's items in one launch. However few the blocks, it lasts as long as the longest."""
+    steps = block_steps(spans)
+    return step_ms * max(int(steps.sum()) * family.blocks_an_item, int(steps.max(initial=0)) * family.resident)
+
+
+def needs_short_blocks(spans: HostArray, family: Family, step_ms: float, pass_ms: float) -> bool:
+    if whole_ms(spans, family, step_ms) <= pass_ms:
+        return False
+    steps = int(spans.sum()) * family.blocks_an_item
+    check_count(int(steps * min(step_ms / pass_ms, family.keys / _LEAST_SPLIT_KEYS)))
+    share = _GRADED_BLOCK_SHARE if spans.mean() < 0.6 * spans.max() else _BLOCK_SHARE
+    return bool(spans.max() * family.resident * step_ms > share * pass_ms)
 
 
 def timed_passes(
@@ -111,29 +124,43 @@ def timed_passes(
     passes: list[Pass] = []
     for current in range(int(merge_rounds.max(initial=0)) + 1):
         for index in launch.launch_order(families, (room or planned.extent).blocks):
-            family, step_ms = families[index], pace.step_ms[index]
             low, high = np.searchsorted(item_rounds[index], [current, current + 1]).tolist()
-            block_ms = np.repeat(block_steps(planned.spans[index][low:high]) * step_ms, family.blocks_an_item)
-            start = low * family.blocks_an_item
-            # However few the blocks, a pass lasts as long as its longest.
-            cut = [
-                Pass(index, start + first, end - first, max(ms, float(block_ms[first:end].max()) * family.resident))
-                for first, end, ms in equal_parts(block_ms, pass_ms)
-            ]
+            cut = _deal(planned, index, low, high, families[index], pace.step_ms[index], pass_ms)
             if room:
                 last = cut.pop() if cut else Pass(index, 0, 0)
                 cut.append(last._replace(size=room.blocks[index] - last.first))
             passes += cut
+        check_count(len(passes))
         if room:
             passes += [Pass(MERGE, 0, room.merges, planned.extent.slots * pace.slot_ms)] if room.merges else []
             continue
-        rows = merges[merge_rounds == current]
+        rows = merges[slice(*np.searchsorted(merge_rounds, [current, current + 1]))]
         for first, end, ms in equal_parts(rows[:, 2] * pace.slot_ms, pass_ms):
             header = np.zeros(HEADER_WORDS, np.int32)
             header[[HEADER["merges"], HEADER["merge_count"]]] = HEADER_WORDS, end - first
             passes.append(Pass(MERGE, writer.add(np.append(header, rows[first:end])), end - first, ms))
-    _check_count(len(passes))
     return passes, int((merges[:, 1] + merges[:, 2]).max(initial=0))
+
+
+def _deal(
+    planned: Schedule, index: int, low: int, high: int, family: Family, step_ms: float, pass_ms: float
+) -> list[Pass]:
+    """Deal a family's items from `low` to `high` like cards, in place, so that each pass ends with short ones."""
+    items, spans = planned.items[index][low:high], planned.spans[index][low:high]
+    total_ms = int(block_steps(spans).sum()) * family.blocks_an_item * step_ms
+    hands = max(math.ceil(min(total_ms / pass_ms, len(items))), 1)
+    check_count(hands)
+    order = (np.arange(len(items)) % hands).argsort(kind="stable")
+    items[:], spans[:] = items[order], spans[order]
+    passes, start = [], low * family.blocks_an_item
+    for hand in np.array_split(block_steps(spans) * step_ms, hands):
+        block_ms = hand.repeat(family.blocks_an_item)
+        passes += [
+            Pass(index, start + first, end - first, max(ms, float(block_ms[first]) * family.resident))
+            for first, end, ms in equal_parts(block_ms, _UNEVENNESS * pass_ms)
+        ]
+        start += len(block_ms)
+    return passes
 
 
 def equal_parts(costs: HostArray, most: float) -> list[tuple[int, int, float]]:
@@ -141,15 +168,17 @@ def equal_parts(costs: HostArray, most: float) -> list[tuple[int, int, float]]:
     if not len(costs):
         return []
     sums = np.append(0, costs.cumsum())
-    count = int(np.ceil(min(sums[-1] / most, len(costs))))
-    _check_count(count)
+    count = math.ceil(min(sums[-1] / most, len(costs)))
+    if count <= 1:
+        return [(0, len(costs), float(sums[-1]))]
+    check_count(count)
     bounds = np.unique([0, *np.searchsorted(sums, sums[-1] * np.arange(1, count) / count), len(costs)])
     return list(zip(bounds[:-1].tolist(), bounds[1:].tolist(), np.diff(sums[bounds]).tolist(), strict=True))
 
 
-def _check_count(passes: int) -> None:
+def check_count(passes: int) -> None:
     if passes > MAX_PASSES:
-        raise Unsupported(f"expected a max_ms that needs at most {MAX_PASSES} chunks, got one that needs {passes}")
+        raise Unsupported(f"expected work that takes at most {MAX_PASSES} chunks on this device, got {passes} or more")
 
 
 def _reuse_slots(planned: Schedule, item_rounds: list[HostArray], slots: int) -> HostArray:

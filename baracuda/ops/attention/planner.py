@@ -75,7 +75,7 @@ class Planner:
 
     def kernels(self, spec: Spec) -> KernelSet:
         with self.naming_errors():
-            kernels = launch.choose_kernels(spec, self.device.limits, self.forced)
+            kernels = launch.choose_kernels(spec, self.device.limits, self.forced and str(self.forced))
         return replace(kernels, families=kernels.families[:1]) if self.decode_only else kernels
 
     def shared_prefixes(self, spec: Spec, batch: Batch, levels: Any) -> list[Prefix]:
@@ -133,14 +133,16 @@ class Planner:
         families, lists, slots = work.kernels.families, work.lists, passes.most_slots(spec, self.device.limits)
         pace = calibration.measure_pace(self.device, spec, work.kernels, planned.extent.blocks)
         fixed = self.capacity is not None or work.shared_prefixes > 0
-        may_split_keys = not (fixed or self.tight or self.options.batch_invariant) and batch.device_lengths is None
-        if may_split_keys and passes.longest_whole_ms(planned, families, pace) > self.pass_ms:
+        if not (fixed or self.tight or self.options.batch_invariant) and batch.device_lengths is None:
             longest = int(batch.kv_lens.max())
-            families = tuple(
-                passes.with_short_blocks(family, step_ms, self.pass_ms, longest, slots) if step_ms else family
-                for family, step_ms in zip(families, pace.step_ms, strict=True)
+            shortened = tuple(
+                passes.with_short_blocks(family, step_ms, self.pass_ms, longest, slots)
+                if passes.needs_short_blocks(spans, family, step_ms, self.pass_ms)
+                else family
+                for family, spans, step_ms in zip(families, planned.spans, pace.step_ms, strict=True)
             )
-            planned, lists, _ = self._schedule(spec, families, batch, [])
+            if shortened != families:
+                planned, lists, _ = self._schedule(spec, shortened, batch, [])
         cut, slots = passes.timed_passes(planned, families, pace, self.pass_ms, work.room if fixed else None, slots)
         room = work.room if fixed else replace(planned.extent, slots=slots, words=planned.writer.size)
         return replace(work, writer=planned.writer, lists=lists, room=room, passes=cut)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...dtypes import HostArray
+from ...errors import Unsupported
 from ...masks.tiling import tile_mask
 from . import balance
 from .batch import Batch, starts
@@ -14,6 +15,8 @@ from .family import Family
 from .spec import Options, Spec
 from .work import FIELD, HEADER, ITEM_FIELDS, TOKEN_BACK, TOKEN_QUERY, TOKEN_SLOT, Extent, Writer
 
+# A bound on the host memory that planning takes.
+MAX_ITEMS = 1 << 22
 _SEQ, _BATCH, _TOKEN_START, _TOKEN_COUNT = (FIELD[name] for name in ("seq", "batch", "token_start", "token_count"))
 
 
@@ -130,6 +133,8 @@ def _choose_splits(
         splits = np.clip(-(-steps // least), 1, balance.INVARIANT_SPLITS)
     if steps[0] > family.most_span:
         splits = np.maximum(splits, -(-steps // family.most_span))
+        if splits.sum() > MAX_ITEMS:
+            raise Unsupported(f"attention: expected at most {MAX_ITEMS} work items on this device, got {splits.sum()}")
     tiles[:, FIELD["least_span"]], tiles[:, FIELD["splits"]] = least, splits
     return splits
 

@@ -57,7 +57,7 @@ class Options:
             values[name] = finite_number(op, name, values[name])
         if values.get("soft_cap", 0) < 0:
             raise InvalidInput(f"{op}: expected soft_cap >= 0, got {values['soft_cap']}")
-        if values.get("layout", "NHD") not in ("NHD", "HND"):
+        if str(values.get("layout", "NHD")) not in ("NHD", "HND"):
             raise InvalidInput(f"{op}: expected layout 'NHD' or 'HND', got {values['layout']!r}")
         if "score_mod" in values:
             values["score_mod"] = trace(values["score_mod"])
@@ -172,9 +172,11 @@ class Spec:
     def check(self, op: str) -> None:
         if self.dtype not in dtypes.FLOATS:
             raise InvalidInput(f"{op}: expected q to be {dtypes.names(dtypes.FLOATS)}, got {self.dtype.name}")
-        stored = (self.dtype, *dtypes.QUANTIZED)
-        if self.kv_dtype not in stored:
-            raise InvalidInput(f"{op}: expected k and v to be {dtypes.names(stored)}, got {self.kv_dtype.name}")
+        if self.kv_dtype not in (self.dtype, *dtypes.QUANTIZED):
+            raise InvalidInput(
+                f"{op}: expected k and v to have q's dtype, {self.dtype.name}, or one of "
+                f"{dtypes.names(dtypes.QUANTIZED)}; got {self.kv_dtype.name}"
+            )
         if min(self.heads, self.kv_heads) < 1 or self.heads % self.kv_heads:
             raise InvalidInput(
                 f"{op}: expected the query heads to be a multiple of the KV heads, got {self.heads} and {self.kv_heads}"

@@ -10,13 +10,13 @@ from ...errors import InvalidInput
 from ...layouts import whole_number
 from . import calibration, host
 from .batch import Batch, make_batch
-from .passes import Pass, equal_parts
+from .passes import Pass, check_count, equal_parts, whole_ms
 from .planner import DEFAULT_MAX_MS, FILL, Planner
-from .spec import Options, Spec, positive_number
+from .schedule import schedule
+from .spec import MAX_LENGTH, Options, Spec, positive_number
 
 # macOS's, the shortest among the desktops.
 WATCHDOG_MS = 1000.0
-_NEVER_CUT_MS = 1e30
 _LONGEST_SEARCHED = 1 << 20
 _FEWEST_HOST_QUERIES = 32
 
@@ -61,6 +61,8 @@ class AttentionTimeModel:
     ) -> None:
         op, self.device = "AttentionTimeModel", backends.device(device)
         chosen = Options.parse(op, options)
+        if chosen.cascade:
+            raise InvalidInput(f"{op}: expected no cascade, since its keys are not paged")
         self._spec = Spec.parse(op, chosen, num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, 0)
         self._planner = Planner(op, self.device, chosen, kernel, always_timed=True)
 
@@ -68,23 +70,27 @@ class AttentionTimeModel:
         self, q_len: int, kv_len: int | None = None, *, batch: int = 1, max_ms: float = DEFAULT_MAX_MS
     ) -> ChunkPlan:
         """What `chunked_attention` does with this problem. With no `kv_len`, there are as many keys as queries."""
-        op, spec, options = self._planner.op, self._spec, self._planner.options
-        planner = replace(self._planner, max_ms=positive_number(op, "max_ms", max_ms))
-        seqs, queries = whole_number(op, "batch", batch), whole_number(op, "q_len", q_len)
-        keys = queries if kv_len is None else whole_number(op, "kv_len", kv_len)
-        positions = options.q_positions, options.kv_positions
-        problem = make_batch(op, self.device, [keys] * seqs, [queries] * seqs, options.mask, *positions, dense=True)
-        prefixes = planner.shared_prefixes(spec, problem, options.levels)
+        spec, problem = self._spec, self._batch(q_len, kv_len, batch)
+        planner = replace(self._planner, max_ms=positive_number(self._planner.op, "max_ms", max_ms))
         if self.device is HOST:
             passes, _ = host_passes(planner, spec, problem)
             return ChunkPlan(tuple(Chunk("numpy", one.size, one.ms) for one in passes), 0)
-        work, waiting = planner.plan(spec, planner.kernels(spec), problem, prefixes), calibration.wait_ms(self.device)
+        work, waiting = planner.plan(spec, planner.kernels(spec), problem, []), calibration.wait_ms(self.device)
         chunks = [Chunk(work.kernel_name(one), one.size, one.ms + waiting) for one in work.passes]
         return ChunkPlan(tuple(chunks), work.partial_bytes(spec))
 
     def estimate_ms(self, q_len: int, kv_len: int | None = None, *, batch: int = 1) -> float:
         """The time of the problem in a single pass."""
-        return self.chunk_plan(q_len, kv_len, batch=batch, max_ms=_NEVER_CUT_MS).estimated_ms
+        spec, options, problem = self._spec, self._planner.options, self._batch(q_len, kv_len, batch)
+        if self.device is HOST:
+            return host.total_scores(options, problem) * calibration.host_score_ms(spec)
+        kernels = self._planner.kernels(spec)
+        # A bound on a block's length would only make the list longer.
+        families = [replace(family, most_span=MAX_LENGTH) for family in kernels.families]
+        planned = schedule(spec, options, families, problem)
+        pace = calibration.measure_pace(self.device, spec, kernels, planned.extent.blocks)
+        merging = planned.extent.slots * pace.slot_ms
+        return sum(map(whole_ms, planned.spans, families, pace.step_ms)) + merging + calibration.wait_ms(self.device)
 
     def risks_timeout(
         self, q_len: int, kv_len: int | None = None, *, batch: int = 1, watchdog_ms: float = WATCHDOG_MS
@@ -108,6 +114,13 @@ class AttentionTimeModel:
             high *= 2
         return high // 2 + bisect.bisect(range(high // 2 + 1, high + 1), False, key=too_long)
 
+    def _batch(self, q_len: int, kv_len: int | None, batch: int) -> Batch:
+        op, options = self._planner.op, self._planner.options
+        seqs, queries = whole_number(op, "batch", batch), whole_number(op, "q_len", q_len)
+        keys = queries if kv_len is None else whole_number(op, "kv_len", kv_len)
+        positions = options.q_positions, options.kv_positions
+        return make_batch(op, self.device, [keys] * seqs, [queries] * seqs, options.mask, *positions, dense=True)
+
 
 def host_passes(planner: Planner, spec: Spec, batch: Batch) -> tuple[list[Pass], int]:
     """Runs of the cpu version's steps, and the queries in a step."""
@@ -116,5 +129,7 @@ def host_passes(planner: Planner, spec: Spec, batch: Batch) -> tuple[list[Pass],
     while tile > _FEWEST_HOST_QUERIES and 2 * tile * query_ms > planner.pass_ms and not planner.options.batch_invariant:
         tile //= 2
     with planner.naming_errors():
+        scores_a_pass = max(planner.pass_ms / score_ms, tile * host.KEY_TILE)
+        check_count(int(host.total_scores(planner.options, batch) / scores_a_pass))
         parts = equal_parts(host.step_scores(planner.options, batch, tile) * score_ms, planner.pass_ms)
     return [Pass(0, first, end - first, ms) for first, end, ms in parts], tile
