@@ -13,7 +13,7 @@ from baracuda.backends import Array
 from baracuda.dtypes import HostArray
 from baracuda.errors import InvalidInput
 from baracuda.layouts import PageTable, lives_on_device, whole_number
-from baracuda.ops.attention import paged_attention
+from baracuda.ops.attention.api import cached_attention
 from baracuda.ops.call import Call
 from baracuda.ops.kv.spec import check_rows, host_slots, pool_spec
 
@@ -173,7 +173,7 @@ class PagedKVCache(PagePool):
             table = self.page_table(seqs)
         options = {"causal": True, **options, **own, "device": options.get("device") or self.device}
         with self._joined(op, options.get("stream")):
-            return paged_attention(q, *self._storage.pages[layer], table, q_lens, **options)
+            return cached_attention(op, q, self._storage.pages[layer], table, q_lens, options)
 
     def stats(self) -> CacheStats:
         allocator = self._allocator

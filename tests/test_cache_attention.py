@@ -38,6 +38,16 @@ def test_attention_is_causal_over_what_read_gives_and_survives_defragmentation(d
     assert np.array_equal(cache.attention(q, [first, second], 1, [3, 1]), before)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_float32_queries_over_16_bit_pages(device, dtype):
+    cache = make_cache(device, dtype=dtype)
+    seqs, q = [fill(cache, 40), fill(cache, 9)], queries(41).astype(np.float32) / 3
+    out = cache.attention(q, seqs, q_lens=[40, 1])
+    assert out.dtype == np.float32
+    np.testing.assert_allclose(out[:40], bc.reference.attention(q[:40], *cache.read(seqs[0]), causal=True), atol=1e-5)
+    np.testing.assert_allclose(out[40:], bc.reference.attention(q[40:], *cache.read(seqs[1])), atol=1e-5)
+
+
 def test_a_plan_made_before_a_move_raises_until_it_is_updated(device):
     cache = make_cache(device)
     hole, seq = fill(cache, 4), fill(cache, 6)

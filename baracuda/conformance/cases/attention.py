@@ -38,6 +38,7 @@ CASES = [
     case("dense-prefill-f16-d128", Problem([(260, 260)] * 2, F16, 2, 2, 128), dense, every_family=True),
     case("dense-cross-f32-d40-hnd", Problem([(70, 45)] * 3, F32, 4, 2, 40, layout="HND", options=FULL), dense),
     case("scaled-f16-by-head", Problem(MIXED, F16, 4, 2, scales="head"), every_family=True),
+    case("f32-over-f16-plan", Problem(MIXED, F32, 4, 2, 32, kv_dtype=F16), planned),
     case("fp8-e4m3-scalar-scale", Problem(MIXED, dim=128, kv_dtype=E4M3, scales="scalar"), every_family=True),
     case(
         "fp8-e4m3-head-scales-plan", Problem(SPLIT, heads=8, kv_heads=2, dim=128, kv_dtype=E4M3, scales="head"), planned

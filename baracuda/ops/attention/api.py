@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import backends
+from ... import backends, dtypes
 from ...backends import Array
 from ...errors import InvalidInput
 from ...layouts import PageTable
@@ -13,8 +13,13 @@ from ..call import Call
 from .one_shot import attend_once
 
 
-def view_arrays(call: Call, arrays: Sequence[Any], q_ranks: Sequence[int], kv_rank: int | None) -> list[Array]:
-    """q, k and v, checked as far as building a plan needs. With no `kv_rank`, k and v have q's."""
+def view_arrays(
+    call: Call, arrays: Sequence[Any], q_ranks: Sequence[int], kv_rank: int | None, kv_dtype_stated: bool = False
+) -> list[Array]:
+    """q, k and v, checked as far as building a plan needs. With no `kv_rank`, k and v have q's.
+
+    Two float types among them are taken for a mistake, unless the caller has named the stored one.
+    """
     q, k, v = (call.view(name, x) for name, x in zip("qkv", arrays, strict=True))
     if q.ndim not in q_ranks:
         raise call.error(f"expected q to have {' or '.join(map(str, q_ranks))} axes, got shape {q.shape}")
@@ -24,6 +29,8 @@ def view_arrays(call: Call, arrays: Sequence[Any], q_ranks: Sequence[int], kv_ra
             f"expected k and v of one dtype with {rank} axes, alike but for the last, which for k is q's "
             f"{q.shape[-1]}; got {k.dtype.name} {k.shape} and {v.dtype.name} {v.shape}"
         )
+    if q.dtype in dtypes.FLOATS and k.dtype not in (q.dtype, *dtypes.QUANTIZED) and not kv_dtype_stated:
+        raise call.error(f"expected k and v to have q's dtype, {q.dtype.name}, or an 8-bit one; got {k.dtype.name}")
     return [q, k, v]
 
 
@@ -95,6 +102,15 @@ def cascade_attention(
     """Paged attention that reads each shared prefix once. `levels=[(sequences, shared tokens), ...]` states them."""
     options = {"cascade": True, **options}
     return _paged("cascade_attention", (q, k_pages, v_pages), table, q_lens, out, device, stream, options)
+
+
+def cached_attention(
+    op: str, q: Any, pages: Sequence[Array], table: PageTable, q_lens: Any, options: dict[str, Any]
+) -> Any:
+    """`paged_attention` for a cache, whose dtype is its own choice."""
+    call, arrays = Call(op, options.pop("device"), options.pop("stream", None), q), (q, *pages)
+    views = view_arrays(call, arrays, (3,), 4, kv_dtype_stated=True)
+    return attend_once(call, arrays, views, table, q_lens, options.pop("out", None), options)
 
 
 def _paged(

@@ -172,10 +172,11 @@ class Spec:
     def check(self, op: str) -> None:
         if self.dtype not in dtypes.FLOATS:
             raise InvalidInput(f"{op}: expected q to be {dtypes.names(dtypes.FLOATS)}, got {self.dtype.name}")
-        if self.kv_dtype not in (self.dtype, *dtypes.QUANTIZED):
+        stored = (*(dtypes.FLOATS if self.dtype == dtypes.F32 else [self.dtype]), *dtypes.QUANTIZED)
+        if self.kv_dtype not in stored:
             raise InvalidInput(
-                f"{op}: expected k and v to have q's dtype, {self.dtype.name}, or one of "
-                f"{dtypes.names(dtypes.QUANTIZED)}; got {self.kv_dtype.name}"
+                f"{op}: expected k and v to be {dtypes.names(stored)} under {self.dtype.name} queries, "
+                f"got {self.kv_dtype.name}"
             )
         if min(self.heads, self.kv_heads) < 1 or self.heads % self.kv_heads:
             raise InvalidInput(
