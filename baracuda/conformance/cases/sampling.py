@@ -43,7 +43,7 @@ _SHAPES: dict[str, Shape] = {
 
 def _clear_of_edges(values: HostArray, filters: dict[str, Any]) -> HostArray:
     """Each row's top-p moved to the middle of its last token's mass, where rounding cannot change what stays."""
-    uncut = filters | {"top_p": 1.0, "min_p": 0.0} | ({"top_k": 0} if filters["joint"] else {})
+    uncut: dict[str, Any] = filters | {"top_p": 1.0, "min_p": 0.0} | ({"top_k": 0} if filters["joint"] else {})
     moved = []
     for probs, top_p in zip(reference.filter_probs(values, **uncut), filters["top_p"], strict=True):
         edges = np.append(0, np.cumsum(np.sort(probs)[::-1]))

@@ -42,8 +42,8 @@ def kernels(backend: str, dtype: DType, in_quads: bool, from_probs: bool) -> Ker
             Scalar("row_stride", "index"),
             *(Scalar(name) for name in ("first_row", "row_count", "vocabulary", "groups", "joint")),
         ]
-        constants = {"dtype": dtype, "in_quads": in_quads, "from_probs": from_probs, "span": _SPAN[backend]}
-        return Kernel(f"sampling/{stem}", arguments, threads=threads, Purpose=Purpose, **constants, **options)
+        options.update(dtype=dtype, in_quads=in_quads, from_probs=from_probs, span=_SPAN[backend], Purpose=Purpose)
+        return Kernel(f"sampling/{stem}", arguments, threads=threads, **options)
 
     per_row = functools.partial(kernel, min_blocks=2, overlaps_previous=True)
     return Kernels(
@@ -55,7 +55,7 @@ def kernels(backend: str, dtype: DType, in_quads: bool, from_probs: bool) -> Ker
 
 
 def summary_shape(batch: int, vocabulary: int) -> tuple[int, int, int]:
-    """A peak and a mass for each group. A row has a multiple of four groups, which share a Philox counter."""
+    """Room for each group's peak and mass. A row has a multiple of four groups, which share a Philox counter."""
     return batch, -(-vocabulary // (4 * GROUP)) * 4, 2
 
 

@@ -27,7 +27,7 @@ def _kept_weights(
     greedy = (temperature == 0) | (top_k == 1)
     weights = np.arange(vocabulary) == values.argmax(axis=1, keepdims=True)
     if greedy.all():
-        return (weights & good).astype(F32)
+        return np.asarray(weights & good, F32)
 
     def weigh(x: HostArray) -> HostArray:
         return np.where(

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from ...backends import Array
+from ...backends import Argument, Array
 from ...dtypes import BOOL, FLOATS, I32, I64, INTEGERS, DType
 from ...kernel import Buffer, Kernel, Scalar
 from ..call import Call
@@ -44,7 +44,7 @@ def penalty_kernel(dtype: DType) -> Kernel:
 
 @functools.cache
 def count_kernel() -> Kernel:
-    arguments = [
+    arguments: list[Argument] = [
         Buffer("counts", I32, write=True, word="atomic<i32>"),
         Buffer("ids", I32),
         Buffer("lines", I32),
@@ -87,8 +87,8 @@ def record_penalties(call: Call, given: Any, counts: Any, prompt_mask: Any, rows
     seen = call.input("counts", seen, layout="any") if seen.dtype in (I32, I64) else call.values("counts", seen, I32)
     prompt = None if prompt_mask is None else call.values("prompt_mask", prompt_mask, BOOL, seen.shape)
     if call.on_cpu:
-        arrays = (None if x is None else x.host for x in (prompt, lines))
-        call.launches.append(functools.partial(host.apply_penalties, logits.host, seen.host, *arrays, chosen))
+        mask, picked = (None if x is None else x.host for x in (prompt, lines))
+        call.launches.append(functools.partial(host.apply_penalties, logits.host, seen.host, mask, picked, chosen))
         return logits
     seen = _low_words(seen)
     for part in row_ranges(call, logits, *([seen] if lines is None else [])):

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ...dtypes import HostArray
+
 GROUP = 32
 """Tokens in a group. Part of the definition of a draw: changing it changes every token."""
 
@@ -29,7 +31,8 @@ class Purpose(IntEnum):
 
 def philox(counter: tuple[ArrayLike, ...], key: ArrayLike) -> NDArray[np.uint32]:
     """Philox4x32-10 of four counter words under a 64-bit key, all of which broadcast, as `[..., 4]`."""
-    a, b, c, d, both = (np.asarray(word, np.uint64) for word in (*counter, key))
+    words: list[HostArray] = [np.asarray(word, np.uint64) for word in (*counter, key)]
+    a, b, c, d, both = words
     key_low, key_high = both & _LOW, both >> 32
     for _ in range(10):
         first, second = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]

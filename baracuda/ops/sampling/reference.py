@@ -39,7 +39,7 @@ def _filter_row(
     if not (row >= impossible).all() or peak == impossible:
         return np.zeros_like(row)
     if temperature == 0 or top_k == 1:
-        return (np.arange(len(row)) == row.argmax()).astype(np.float64)
+        return np.eye(1, len(row), int(row.argmax()))[0, :]
     with np.errstate(invalid="ignore", over="ignore"):
         relative = (row / peak) ** (1 / temperature) if from_probs else np.exp((row - peak) / temperature)
     weights = np.where(row == peak, 1.0, relative)

@@ -96,9 +96,9 @@ def record(call: Call, chain: Chain, ids_out: Any, accepted_out: Any) -> tuple[A
     ids = call.output("the ids' out", ids_out, (batch, drafts + 1), I32)
     accepted = call.output("the counts' out", accepted_out, (batch,), I32)
     if call.on_cpu:
-        arrays = (None if x is None else x.host for x in (draft, uniforms))
+        offered, draws = (None if x is None else x.host for x in (draft, uniforms))
         call.launches.append(
-            functools.partial(host.verify_chain, target.host, draft_ids.host, *arrays, chosen, ids.host, accepted.host)
+            lambda: host.verify_chain(target.host, draft_ids.host, offered, draws, chosen, ids.host, accepted.host)
         )
         return ids, accepted
     probs = {"target": target, "draft": draft}
