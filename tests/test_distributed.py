@@ -66,6 +66,8 @@ def check_rank(backend, place, store, rank, ranks, option_sets):
     dist.broadcast(first, 0)
     assert torch.equal(out, first)
 
+    nothing = k.new_empty(0, 7, 2, 16), k.new_empty(0, 3, 2, 16), k.new_empty(0, 3, 2, 16)
+    assert distributed.attention(*nothing, causal=True, window_left=2).shape == nothing[0].shape
     for name, value in {"shard": "batch", "sizes": [6] * ranks, "q_positions": [0] * 5, "casual": True}.items():
         with pytest.raises(bc.InvalidInput, match=name):
             distributed.attention(q, k[rank], k[rank], causal=True, **{name: value})

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -114,14 +113,16 @@ def _block_masks(mask: Tensor, batch: int, queries: int, keys: int) -> list[bc.B
     distinct = mask[: 1 if mask.stride(0) == 0 else batch, 0, :, :keys]
     visible = _visible(distinct).expand(-1, queries, -1)
     # Padding, causality and windows leave each query one run of keys, so only its two ends need to be read back.
-    rises = visible.clone()
-    rises[..., 1:] &= ~visible[..., :-1]
-    summary = [rises.view(torch.uint8).argmax(-1), rises.count_nonzero(-1), visible.count_nonzero(-1)]
-    starts, runs, counts = torch.stack(summary).cpu().numpy()
+    # Nothing here counts keys, since torch would widen the whole mask to int64 first.
+    first = visible.view(torch.uint8).argmax(-1)
+    end = (keys - visible.flip(-1).view(torch.uint8).argmax(-1)) * visible.any(-1)
+    columns = torch.arange(keys, device=mask.device)
+    is_run = (visible == ((columns >= first[..., None]) & (columns < end[..., None]))).all(-1)
+    starts, ends, runs = torch.stack([first, end, is_run]).cpu().numpy()
     grid = Grid((queries, keys), pair(_OP, "block_size", DEFAULT_BLOCK, 1))
     masks = [
-        assemble(grid, grid.from_ranges([(starts[seq], starts[seq] + counts[seq])]))
-        if np.all(runs[seq] <= 1)
+        assemble(grid, grid.from_ranges([(starts[seq], ends[seq])]))
+        if runs[seq].all()
         else bc.BlockMask.from_dense(visible[seq].cpu().numpy())
         for seq in range(len(visible))
     ]

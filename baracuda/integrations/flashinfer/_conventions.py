@@ -8,6 +8,7 @@ from torch import Tensor
 
 import baracuda as bc
 
+from ... import dtypes
 from ...dtypes import HostArray
 from ...layouts import integer_array
 
@@ -34,7 +35,7 @@ def check_layout(op: str, kv_layout: str) -> None:
 
 
 def check_output_dtype(op: str, name: str, wanted: Any, q_dtype: Any) -> None:
-    if wanted is not None and bc.dtypes.resolve(wanted, op) != bc.dtypes.resolve(q_dtype, op):
+    if wanted is not None and dtypes.resolve(wanted, op) != dtypes.resolve(q_dtype, op):
         raise bc.Unsupported(f"{op}: {name}={wanted} is not supported; the output has q's type, {q_dtype}")
 
 

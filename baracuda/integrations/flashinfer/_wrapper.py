@@ -8,6 +8,7 @@ from torch import Tensor
 
 import baracuda as bc
 
+from ... import dtypes
 from ._conventions import (
     LOG2_E,
     check_backend,
@@ -31,7 +32,7 @@ class Wrapper:
         self._device = f"cuda:{workspace.get_device()}" if workspace.is_cuda else None
         self._layout = kv_layout
         self.is_cuda_graph_enabled = use_cuda_graph
-        self._capacities: dict[str, int] = {}
+        self._capacities: dict[str, Any] = {}
         self._configuration: dict[str, Any] = {}
         self._plan: bc.AttentionPlan | None = None
 
@@ -48,6 +49,8 @@ class Wrapper:
             raise bc.Unsupported(f"{self._op}: {name} that differ from the lengths in the indptr are not supported")
 
     def _adopt(self, keys: Any, q_lens: Any, masks: Any, **configuration: Any) -> None:
+        dtype, stored = dtypes.resolve(configuration["dtype"], self._op), configuration["kv_dtype"]
+        configuration |= {"dtype": dtype, "kv_dtype": dtypes.resolve(dtype if stored is None else stored, self._op)}
         described = configuration | {"page_size": getattr(keys, "page_size", None), "custom_mask": masks is not None}
         if self._plan is not None and described == self._configuration:
             self._plan.update(keys, q_lens, masks)
