@@ -12,8 +12,9 @@ MAX_SPLITS = 128
 INVARIANT_KEYS = 512
 INVARIANT_SPLITS = 32
 _MAX_WAVES = 3
-# What starting and finishing a block costs, in steps of a matrix-bound family.
+# In steps of a matrix-bound family: starting and finishing a block, and writing and merging its partial result.
 _BLOCK_OVERHEAD = 2
+_MERGE_OVERHEAD = 4
 
 # Rates of one H100 multiprocessor. They only decide how a mixed batch shares the chip.
 _FLOPS = 4.5e12
@@ -57,7 +58,7 @@ def _within(splits: HostArray, most: HostArray | int) -> HostArray:
 
 def _duration(steps: HostArray, splits: HostArray, blocks_an_item: int, resident: int) -> int:
     waves = math.ceil(int(splits.sum()) * blocks_an_item / resident)
-    merging = _BLOCK_OVERHEAD if splits[0] > 1 else 0
+    merging = _MERGE_OVERHEAD if splits[0] > 1 else 0
     return waves * (int((-(-steps // splits)).max()) + _BLOCK_OVERHEAD + merging)
 
 

@@ -93,7 +93,7 @@ def _mma(spec: Spec, limits: Limits, rows: int, keys: int, stages: int, most_blo
     size = spec.kv_dtype.itemsize
     tile, padded_dim = _tile(spec, rows, keys, 256, 32 // size), _round_up(spec.head_dim, 32 // size)
     own_keys = rows <= 32
-    ring = stages * keys * (size * (padded_dim + tile.columns) + 32)
+    ring = stages * keys * (_round_up(size * padded_dim, 128) + _round_up(size * tile.columns, 128))
     joining = 4 * rows * (4 * tile.columns + 16) if own_keys else 0
     shared_bytes = (
         rows * (_ROW_BYTES + 2 * padded_dim + 16) + stages * _tile_facts_bytes(spec, keys) + max(ring, joining)
@@ -104,8 +104,8 @@ def _mma(spec: Spec, limits: Limits, rows: int, keys: int, stages: int, most_blo
 
 def _mma_for_few_rows(spec: Spec, limits: Limits, rows: int) -> Family | None:
     # A stage of about 32 KiB keeps enough loads in flight, whatever the width of a row.
-    keys = 128 if (spec.head_dim + spec.v_head_dim) * spec.kv_dtype.itemsize <= 256 and rows == 16 else 64
-    return next(filter(None, (_mma(spec, limits, rows, keys, stages) for stages in (3, 2, 1))), None)
+    keys = 128 if max(spec.head_dim, spec.v_head_dim) * spec.kv_dtype.itemsize <= 128 and rows == 16 else 64
+    return next(filter(None, (_mma(spec, limits, rows, keys, stages) for stages in (2, 1))), None)
 
 
 def _mma_for_many_rows(spec: Spec, limits: Limits) -> Family | None:
@@ -126,15 +126,7 @@ def _hopper(spec: Spec, limits: Limits) -> Family | None:
         tile = _tile(spec, 128, keys, 256, 64)
         facts = 4 * (128 + tile.rows * _ROW_BYTES + _tile_facts_bytes(spec, keys)) + 256
         shared_bytes = 2 * (q_stages * tile.rows * padded_dim + stages * keys * (padded_dim + tile.columns)) + facts
-        shape = {
-            "slice": 32,
-            "q_stages": q_stages,
-            "stages": stages,
-            "box": box,
-            "tile_slots": 4,
-            "q_in_registers": False,
-            "producer_registers": 56,
-        }
+        shape = {"slice": 32, "q_stages": q_stages, "stages": stages, "box": box}
         if family := _family("hopper", spec, limits, tile, shared_bytes, 1, maps, **shape):
             return family
     return None
