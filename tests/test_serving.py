@@ -85,7 +85,7 @@ def test_the_penalty_covers_the_prompt_and_the_reply(model, host_model):
 
 def test_the_ways_a_request_ends(host_model):
     reply, engine = alone(host_model, PROMPT, max_tokens=8), small_engine(host_model, cache_tokens=256)
-    stopped = engine.add(PROMPT, max_tokens=8, stop_tokens=[reply[5]])
+    stopped = engine.add(PROMPT, max_tokens=8, stop_tokens=reply[5])
     cancelled, unstarted = engine.add(PROMPT, max_tokens=8), engine.add(PROMPT, max_tokens=8)
     stopped_last = engine.add(PROMPT, max_tokens=1, stop_tokens=reply)
     at_the_context = engine.add([1] * 126, max_tokens=50)
@@ -151,6 +151,12 @@ def test_bad_sampling_is_refused(setting):
         Sampling(**setting)
 
 
+@pytest.mark.parametrize("option", [{"stop_tokens": ["</s>"]}, {"sampling": {"temperature": 1}}])
+def test_an_option_of_the_wrong_type_is_refused(host_model, option):
+    with pytest.raises(bc.InvalidInput, match=next(iter(option))):
+        small_engine(host_model).add(PROMPT, max_tokens=1, **option)
+
+
 def test_a_batch_whose_logits_cannot_be_bound_is_refused(folder, floor):
     with pytest.raises(bc.Unsupported, match="at most 130055 can run"):
         Engine(models.Model.load(folder, device=floor), max_running=200_000)
@@ -179,6 +185,16 @@ def test_a_steady_stream_of_requests_holds_no_more_memory(folder, gpu):
     first, *_, last = soak.readings(models.Model.load(folder, device=gpu), steps=300, every=150)
     assert last.device_bytes <= first.device_bytes
     assert last.python_objects < first.python_objects + 500
+
+
+def test_a_decode_step_launches_nothing_but_its_graph(folder, cuda, monkeypatch):
+    engine = small_engine(models.Model.load(folder, device=cuda))
+    for seed in range(3):
+        engine.add(PROMPT, max_tokens=9, sampling=Sampling(temperature=1, repetition_penalty=1.1, seed=seed))
+    engine.step()
+    engine.step()
+    monkeypatch.setattr(cuda, "submit", lambda *arguments: pytest.fail("a kernel was launched on its own"))
+    assert [len(engine.step()) for _ in range(7)] == [3] * 7
 
 
 def test_a_decode_step_is_one_submit(folder, wgpu):

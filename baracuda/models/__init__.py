@@ -2,9 +2,9 @@
 
 from .checkpoint import Checkpoint
 from .config import ModelConfig
-from .engine import Engine, Generation
+from .engine import Engine
 from .model import Model
-from .sampler import Sampling
+from .sampler import Generation, Sampling
 from .scoring import logits
 from .tokenizer import Tokenizer
 

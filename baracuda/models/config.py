@@ -121,7 +121,7 @@ def _rope_frequencies(raw: Mapping[str, Any], head_dim: int) -> NDArray[np.float
         raise Unsupported(f"model: expected rope_type default, linear or llama3 in config.json, got {kind!r}")
     # Lanes that turn often within the trained context keep their speed, slow ones are stretched, the rest blend.
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0.0, 1.0])
+    kept: NDArray[np.float64] = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0.0, 1.0])
     return frequencies * (kept + (1 - kept) / float(rope["factor"]))
 
 

@@ -1,10 +1,12 @@
 """The batching loop: add requests at any time, and call `step` while there is work."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, cast
 
+import numpy as np
+
 import baracuda as bc
-from baracuda.layouts import whole_number
+from baracuda.layouts import integer_array, whole_number
 from baracuda.paged_kv import Step
 
 from .forward import make_cache
@@ -62,7 +64,7 @@ class Engine:
         *,
         max_tokens: int,
         sampling: Sampling = _GREEDY,
-        stop_tokens: Iterable[int] = (),
+        stop_tokens: Any = (),
         priority: float = 0,
         salt: str | bytes | None = None,
     ) -> Generation:
@@ -77,7 +79,10 @@ class Engine:
             raise bc.InvalidInput(
                 f"prompt: {len(ids)} tokens and a reply of up to {max_tokens} never fit a cache of {capacity} tokens"
             )
-        request = Generation(ids.tolist(), max_tokens, sampling, frozenset(stop_tokens))
+        if not isinstance(sampling, Sampling):
+            raise bc.InvalidInput(f"prompt: expected sampling to be a Sampling, got {sampling!r}")
+        stops = integer_array("prompt", "stop_tokens", list(stop_tokens) if np.iterable(stop_tokens) else [stop_tokens])
+        request = Generation(ids.tolist(), max_tokens, sampling, frozenset(stops.tolist()))
         self.scheduler.add(request, ids, max_new_tokens=max_tokens, priority=priority, salt=salt)
         return request
 

@@ -49,7 +49,7 @@ class ForwardPass:
         self._cast_heads = [device.empty(heads, self._attention_dtype) for _ in range(casts)]
         self._logits = device.empty((max_rows, config.vocab_size), "float32")
 
-    def plan(self, table: bc.PageTable, q_lens: Any, cascade: bool = False, **capacities: int) -> Plans:
+    def plan(self, table: bc.PageTable, q_lens: Any, cascade: bool = False, **capacities: Any) -> Plans:
         config = self.model.config
         return {
             window: bc.AttentionPlan(

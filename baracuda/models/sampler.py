@@ -1,11 +1,10 @@
 """Choosing each request's next token on the device, with that request's own settings."""
 
-import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +13,16 @@ import baracuda as bc
 from .inputs import StepInputs
 
 _SETTING_TYPES = {"temperature": "f4", "top_k": "i4", "top_p": "f4", "min_p": "f4", "repetition_penalty": "f4"}
+_TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+# Settings reach the kernels in device arrays, which nothing else validates.
+_VALID: dict[str, tuple[Any, float, float, str]] = {
+    "temperature": (Real, 0, _HUGE, "a finite number that is not negative"),
+    "top_k": (Integral, -1, 2**31 - 1, "a count, or 0 for all"),
+    "top_p": (Real, _TINY, 1, "above 0 and at most 1"),
+    "min_p": (Real, 0, 1, "from 0 to 1"),
+    "repetition_penalty": (Real, _TINY, _HUGE, "a finite number above 0"),
+    "seed": (Integral, 0, 2**63 - 1, "from 0 to 2**63 - 1"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,17 +37,9 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        # These reach the kernels in device arrays, which nothing validates.
-        for name, kind, is_valid, expected in (
-            ("temperature", Real, lambda x: 0 <= x < math.inf, "a finite number that is not negative"),
-            ("top_k", Integral, lambda x: -1 <= x < 2**31, "a count, or 0 for all"),
-            ("top_p", Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
-            ("min_p", Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
-            ("repetition_penalty", Real, lambda x: 0 < x < math.inf, "a finite number above 0"),
-            ("seed", Integral | None, lambda x: x is None or 0 <= x < 2**63, "from 0 to 2**63 - 1"),
-        ):
+        for name, (kind, least, most, expected) in _VALID.items():
             value = getattr(self, name)
-            if not (isinstance(value, kind) and is_valid(value)):
+            if not (isinstance(value, kind) and least <= value <= most) and (name, value) != ("seed", None):
                 raise bc.InvalidInput(f"Sampling: expected {name} to be {expected}, got {value!r}")
 
 
@@ -100,7 +101,8 @@ class Sampler:
             bc.apply_penalties(logits, self._counts, repetition=penalty, rows=count_rows)
         if needs.draws:
             names = "temperature", "top_k", "top_p", "min_p", "seed", "step"
-            bc.sample(logits, **{name: self._inputs.first(rows, name) for name in names}, out=ids)
+            settings: dict[str, Any] = {name: self._inputs.first(rows, name) for name in names}
+            bc.sample(logits, **settings, out=ids)
         else:
             bc.sample(logits, temperature=0, seed=0, out=ids)
         if needs.penalties:
