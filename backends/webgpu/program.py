@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import wgpu
+from wgpu.backends.wgpu_native import _api as native
 
 from baracuda.errors import Error, Unsupported
 
@@ -32,6 +33,18 @@ class Dispatch(NamedTuple):
     share: float = 0.0
 
 
+def _shader_module(gpu: Any, text: str) -> Any:
+    """With bounds checks, but without the counter that wgpu adds to every loop, which stops drivers unrolling it."""
+    code = native.new_struct_p("WGPUShaderSourceWGSL *", code=native.to_c_string_view(text))
+    code.chain.sType = native.lib.WGPUSType_ShaderSourceWGSL
+    chain, label = native.ffi.cast("WGPUChainedStruct *", code), native.to_c_string_view("")
+    descriptor = native.new_struct_p("WGPUShaderModuleDescriptor *", nextInChain=chain, label=label)
+    checks = native.lib.WGPUShaderRuntimeChecks_BoundsChecks
+    return native.GPUShaderModule(
+        "", native.libf.wgpuDeviceCreateShaderModuleTrusted(gpu._internal, descriptor, checks), gpu
+    )
+
+
 class WebGpuProgram:
     """Binding 0 is the uniform block: each buffer's first element, then the scalars. The buffers follow."""
 
@@ -51,7 +64,7 @@ class WebGpuProgram:
             self._layout = gpu.create_bind_group_layout(entries=entries)
             self.pipeline = gpu.create_compute_pipeline(
                 layout=gpu.create_pipeline_layout(bind_group_layouts=[self._layout]),
-                compute={"module": gpu.create_shader_module(code=source.text), "entry_point": "main"},
+                compute={"module": _shader_module(gpu, source.text), "entry_point": "main"},
             )
         except wgpu.GPUError as error:
             raise Error(f"{source.name}: wgpu could not compile it:\n{error}") from error
