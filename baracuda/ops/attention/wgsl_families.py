@@ -19,7 +19,7 @@ _WORDS = {"out": "vec4<u32>", "partials": "vec4<f32>"}
 def families(spec: Spec, limits: Limits, forced: str | None) -> tuple[Family, ...]:
     decode = next(tile for tile in _decode_tiles(spec, limits) if tile.shared_bytes <= limits.shared_bytes)
     prefill = next(tile for tile in _prefill_tiles(spec, limits) if tile.shared_bytes <= limits.shared_bytes)
-    both = (_family("decode", decode, limits, 4), _family("prefill", prefill, limits, 2))
+    both = (_family("decode", decode, limits, 2), _family("prefill", prefill, limits, 2))
     return tuple(family for family in both if forced in (None, family.name))
 
 
@@ -44,7 +44,9 @@ def _decode_tiles(spec: Spec, limits: Limits) -> Iterator[DecodeTile]:
         else:
             loads = 8 if spec.kv_dtype.itemsize == 4 else 16
             for keys in (128, 64):
-                yield DecodeTile(spec, rows, keys, k_lanes=min(4, lanes_for(spec.head_dim)), loads=loads)
+                yield DecodeTile(
+                    spec, rows, keys, k_lanes=min(4, lanes_for(min(spec.head_dim, spec.v_head_dim))), loads=loads
+                )
     yield DecodeTile(spec, 4, 64, k_lanes=1, loads=1)
 
 
@@ -55,9 +57,9 @@ def _prefill_tiles(spec: Spec, limits: Limits) -> Iterator[PrefillTile]:
         across = min(lanes, 16)
         yield PrefillTile(spec, 32, 4 * across, 8, across, depth=16, slice=16, k_unroll=1, v_unroll=1)
         return
-    for across, depth, most_keys in ((32, 32, 128), (16, 32, 128), (16, 16, 128), (16, 16, 64)):
+    for across, most_keys in ((32, 128), (16, 128), (16, 64)):
         across = min(across, lanes)
-        yield PrefillTile(spec, 64, min(8 * across, most_keys), 8, across, depth, depth, k_unroll=2, v_unroll=8)
+        yield PrefillTile(spec, 64, min(8 * across, most_keys), 8, across, 16, 16, 2, 8, prefetch=True)
 
 
 def _family(name: str, tile: DecodeTile | PrefillTile, limits: Limits, groups_a_multiprocessor: int) -> Family:

@@ -22,7 +22,8 @@ class DecodeTile:
     k_lanes: int
     # The loads that a thread has in flight.
     loads: int
-    early: int = 0
+    v_when: int = 2
+    k_when: int = 2
 
     template = "attention/decode"
     parts = 1
@@ -47,20 +48,15 @@ class DecodeTile:
 
     @property
     def v_batch(self) -> int:
-        return min(self.early or self.loads, self.v_lanes)
-
-    @property
-    def v_early(self) -> int:
-        return self.v_batch if self.early else 0
+        return min(self.loads, self.v_lanes)
 
     @property
     def exchange_quads(self) -> int:
-        parts = self.k_lanes * (self.keys + 1) if self.k_lanes > 1 else 0
-        return max(self.rows // 4 * (8 * self.q_octets + parts), 8 * self.keys)
+        return max(self.rows // 4 * (8 * self.q_octets + self.k_lanes * (self.keys + 1)), 4 * self.keys)
 
     @property
     def shared_bytes(self) -> int:
-        return _QUAD_BYTES * (self.exchange_quads + self.rows // 2 * self.keys) + 20 * self.keys
+        return _QUAD_BYTES * (self.exchange_quads + self.rows // 4 * self.keys) + 16 * self.keys
 
     @property
     def passes_a_step(self) -> int:
