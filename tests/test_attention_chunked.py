@@ -8,7 +8,7 @@ import pytest
 from test_attention_plan import BATCHES, CAPACITY, SHAPE, K, Q, V, assert_attends, table_of
 
 import baracuda as bc
-from baracuda.ops.attention import calibration, one_shot, passes
+from baracuda.ops.attention import calibration, cutting, one_shot
 
 RNG = np.random.default_rng(0)
 QUERIES = RNG.standard_normal((2, 300, 4, 32)).astype(np.float16)
@@ -21,7 +21,7 @@ def slow(monkeypatch):
     """Every device takes a microsecond for a score, so that ARRAYS take over a second."""
 
     def pace(device, spec, kernels, blocks):
-        return passes.Pace([1e-3 * family.rows * family.keys for family in kernels.families], 0.1)
+        return cutting.Pace([1e-3 * family.rows * family.keys for family in kernels.families], 0.1)
 
     monkeypatch.setattr(calibration, "measure_pace", pace)
     monkeypatch.setattr(calibration, "slowest_ms", lambda *_: math.inf)
@@ -50,7 +50,7 @@ def test_progress_follows_the_chunk_plan(device, slow, options):
 def test_rounds_reuse_the_scratch_of_split_keys(gpu, slow, monkeypatch):
     model = bc.AttentionTimeModel(**SHAPE, causal=True, device=gpu)
     at_once = model.chunk_plan(300, 1100, batch=2).workspace_bytes
-    monkeypatch.setattr(passes, "_SCRATCH_BYTES", at_once // 6)
+    monkeypatch.setattr(cutting, "_SCRATCH_BYTES", at_once // 6)
     assert 0 < model.chunk_plan(300, 1100, batch=2).workspace_bytes <= at_once // 3
     results = bc.chunked_attention(QUERIES, KEYS, VALUES, causal=True, return_lse=True, device=gpu)
     assert_same_as_reference(results, QUERIES, KEYS, VALUES, causal=True)
@@ -137,6 +137,14 @@ def test_a_split_graph_stays_valid_across_updates(wgpu, slow, cascade):
         graph.replay()
         assert_attends(graph.result, *table_of(lens, 20))
         assert_attends(plan.run(*qkv), *table_of(lens, 20))
+
+
+def test_a_wide_table_on_the_device_is_not_taken_for_long_work(wgpu, slow):
+    table = bc.PageTable.from_block_table(wgpu.zeros((2, 300), "int32"), wgpu.array([5, 9], "int32"), 16)
+    arrays, before = list(map(wgpu.array, (Q[:2], K, V))), wgpu.submits
+    out = bc.paged_attention(*arrays, table)
+    assert wgpu.submits == before + 1
+    assert_attends(out, bc.PageTable([[0], [0]], [5, 9], 16), [1, 1])
 
 
 def test_a_device_is_measured_even_during_a_capture(wgpu, monkeypatch):

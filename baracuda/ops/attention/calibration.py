@@ -15,11 +15,12 @@ from ...layouts import PageTable
 from ..call import Call
 from . import host, launch
 from .batch import Batch, make_batch
+from .cutting import Pace, block_steps
 from .family import Family
 from .index_lists import add_index_lists
 from .launch import KernelSet
 from .operands import Operands, Scale
-from .passes import MERGE, Pace, Pass, block_steps, record_passes
+from .passes import MERGE, Pass, record_passes
 from .schedule import schedule
 from .spec import Options, Spec
 from .work import HEADER, Writer, partial_row, slot_bytes

@@ -1,4 +1,4 @@
-"""From a batch to all that a run of it needs: kernels, a work list, room and passes. It allocates nothing."""
+"""From a batch to all that a run of it needs: kernels, a work list, room and passes. It holds no device memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import numpy as np
 
 from ...backends import Device
 from ...errors import Error, InvalidInput
-from . import calibration, launch, passes
+from . import calibration, cutting, launch, passes
 from .batch import Batch
 from .capacity import Capacity, rounded_up
 from .cascade import Prefix, find_prefixes, stated_prefixes
@@ -108,10 +108,13 @@ class Planner:
                 raise InvalidInput(f"{self.op}: expected masks and splits that fit the plan's {room}, got {extent}")
         work = Work(kernels, planned.writer, lists, room, passes.whole_passes(kernels.families, room), len(prefixes))
         limits = self.device.limits
-        if (self.max_ms is None and limits.backend != "wgpu") or not any(extent.blocks):
+        # With lengths on the device, the time is unknown, and its bound is most often far too high.
+        if (self.max_ms is None and limits.backend != "wgpu") or batch.device_lengths is not None:
+            return work
+        if not any(extent.blocks):
             return work
         short = calibration.slowest_ms(spec, kernels.families, planned.spans, limits) <= self.pass_ms
-        needs_rounds = self.capacity is None and extent.slots > passes.most_slots(spec, limits)
+        needs_rounds = self.capacity is None and extent.slots > cutting.most_slots(spec, limits)
         if short and not needs_rounds and not self.always_timed:
             return work
         with self.naming_errors():
@@ -130,19 +133,19 @@ class Planner:
         return planned, lists, Extent(extent.blocks, extent.merges, extent.slots, planned.writer.size)
 
     def _cut(self, work: Work, planned: Schedule, spec: Spec, batch: Batch) -> Work:
-        families, lists, slots = work.kernels.families, work.lists, passes.most_slots(spec, self.device.limits)
+        families, lists, slots = work.kernels.families, work.lists, cutting.most_slots(spec, self.device.limits)
         pace = calibration.measure_pace(self.device, spec, work.kernels, planned.extent.blocks)
         fixed = self.capacity is not None or work.shared_prefixes > 0
-        if not (fixed or self.tight or self.options.batch_invariant) and batch.device_lengths is None:
+        if not (fixed or self.tight or self.options.batch_invariant):
             longest = int(batch.kv_lens.max())
             shortened = tuple(
-                passes.with_short_blocks(family, step_ms, self.pass_ms, longest, slots)
-                if passes.needs_short_blocks(spans, family, step_ms, self.pass_ms)
+                cutting.with_short_blocks(family, step_ms, self.pass_ms, longest, slots)
+                if cutting.needs_short_blocks(spans, family, step_ms, self.pass_ms)
                 else family
                 for family, spans, step_ms in zip(families, planned.spans, pace.step_ms, strict=True)
             )
             if shortened != families:
                 planned, lists, _ = self._schedule(spec, shortened, batch, [])
-        cut, slots = passes.timed_passes(planned, families, pace, self.pass_ms, work.room if fixed else None, slots)
+        cut, slots = cutting.timed_passes(planned, families, pace, self.pass_ms, work.room if fixed else None, slots)
         room = work.room if fixed else replace(planned.extent, slots=slots, words=planned.writer.size)
         return replace(work, writer=planned.writer, lists=lists, room=room, passes=cut)

@@ -10,7 +10,8 @@ from ...errors import InvalidInput
 from ...layouts import whole_number
 from . import calibration, host
 from .batch import Batch, make_batch
-from .passes import Pass, check_count, equal_parts, whole_ms
+from .cutting import check_count, equal_parts, whole_ms
+from .passes import Pass
 from .planner import DEFAULT_MAX_MS, FILL, Planner
 from .schedule import schedule
 from .spec import MAX_LENGTH, Options, Spec, positive_number
