@@ -96,19 +96,27 @@ def compare(
         out = poisoned(device, like.transpose(0, 2, 1).shape, like.dtype).transpose(0, 2, 1)
     got = getattr(recurrent, op)(**placed, **options, out=(out, None))
     exact = plain = getattr(reference, op)(**problem)
-    if op == "gated_delta_rule" and options.get("kernel") != "recurrent" and _has_tensor_cores(problem, device):
-        plain = _delta_with_narrow_operands(problem)
+    if op != "causal_conv1d" and options.get("kernel") != "recurrent" and _takes_tensor_cores(problem, like, device):
+        plain = _delta_in_chunks(problem) if op == "gated_delta_rule" else _scan_in_chunks(problem)
     for label, result, wanted, rough in zip(("output", "state"), got, exact, plain, strict=True):
         yield Comparison(label, result.numpy(), wanted, rough.astype(result.dtype))
 
 
-def _has_tensor_cores(problem: Problem, device: Device) -> bool:
-    q, v = problem["q"], problem["v"]
-    lacking = plan.why_not_chunked(q.shape[3], v.shape[3], [q.dtype], device.limits)
-    return device.backend == "cuda" and not lacking and q.shape[1] >= plan.CHUNKED_FROM
+def _takes_tensor_cores(problem: Problem, values: HostArray, device: Device) -> bool:
+    keys = problem["k" if "k" in problem else "b"]
+    lacking = plan.why_not_chunked(keys.shape[3], values.shape[3], [keys.dtype], device.limits)
+    return device.backend == "cuda" and not lacking and keys.shape[1] >= plan.CHUNKED_FROM
 
 
-def _delta_with_narrow_operands(problem: Problem) -> tuple[HostArray, HostArray]:
+def _scan_in_chunks(problem: Problem) -> tuple[HostArray, HostArray]:
+    x, state = problem["x"], problem["state"]
+    step = np.logaddexp(0, problem["dt"].astype(np.float64) + problem["dt_bias"])
+    renamed = {"q": problem["c"], "k": problem["b"], "v": x, "g": step * problem["a"], "beta": step, "scale": 1}
+    y, state = _delta_in_chunks(problem | renamed | {"state": state if state is None else state.mT}, corrects=False)
+    return y + problem["d"][:, None] * x.astype(np.float64), state.mT
+
+
+def _delta_in_chunks(problem: Problem, corrects: bool = True) -> tuple[HostArray, HostArray]:
     """The plain implementation for tensor cores: chunks, with each operand of a product in the inputs' type."""
 
     def narrow(x: HostArray) -> HostArray:
@@ -127,8 +135,11 @@ def _delta_with_narrow_operands(problem: Problem) -> tuple[HostArray, HostArray]
             )
             sums = gates.clip(-1000).cumsum(axis=1)
             decays = np.tril(np.exp(np.tril(sums - sums.mT)))
-            solve = np.linalg.inv(np.eye(sums.shape[1]) + np.tril(betas * decays * (keys @ keys.mT), -1)) * betas.mT
-            updates = narrow(solve) @ narrow(values - np.exp(sums) * (keys @ narrow(state)))
+            updates = betas * values
+            if corrects:
+                system = np.eye(sums.shape[1]) + np.tril(betas * decays * (keys @ keys.mT), -1)
+                errors = values - np.exp(sums) * (keys @ narrow(state))
+                updates = narrow(np.linalg.inv(system) * betas.mT) @ narrow(errors)
             read = np.exp(sums) * (queries @ narrow(state)) + narrow(decays * (queries @ keys.mT)) @ narrow(updates)
             out[at] = problem["scale"] * read.swapaxes(0, 1)
             state[...] = np.exp(sums[:, -1:]) * state + keys.mT @ narrow(decays[:, -1:].mT * updates)
@@ -192,6 +203,10 @@ _QWEN = {"k": 128, "v": 128}
 
 CASES = [
     *(case for op in PROBLEMS for case in _state_cases(op)),
+    *_batching_cases("selective_scan", kernel="recurrent"),
+    _scan("prefill", BF16, {"batch": 1, "tokens": 150, "p": 64, "n": 128}),
+    _scan("prefill-state-256", F16, {"batch": 1, "tokens": 66, "p": 8, "n": 256}),
+    _scan("prefill-huge-steps", BF16, {"batch": 1, "tokens": 70}, {"dt": _every_fifth(1e20)}),
     _scan("decode", BF16, {"batch": 3, "tokens": 1, "p": 64, "n": 128}),
     _scan("state-256", F16, {"batch": 1, "tokens": 19, "p": 10, "n": 256}),
     _scan("odd-sizes", F16, {"batch": 2, "tokens": 18, "heads": 3, "groups": 3, "p": 5, "n": 37}),

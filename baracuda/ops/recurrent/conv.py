@@ -108,10 +108,11 @@ def _launch(call: Call, x: Array, weight: Array, bias: Array | None, y: Array, s
             run=tiles.run,
         )
 
-    blocks = ceil_div(channels, tiles.edge_channels * tiles.threads)
+    by_rows = call.limits.backend == "cuda" and sequences.longest > tiles.edge and not _channels_are_adjacent(x)
+    blocks = ceil_div(channels, tiles.threads // tiles.edge if by_rows else tiles.threads * tiles.edge_channels)
     for arguments in sequences.arguments(call):
         convolve(
-            "conv_edge",
+            "conv_edge_rows" if by_rows else "conv_edge",
             sequences.count * blocks,
             reads={**reads, "x": sequences.view(x), **sequences.arrays},
             writes={"y": sequences.view(y), "state": states.array},

@@ -5,9 +5,9 @@ from typing import Any
 
 from ... import dtypes
 from ...backends import Array
-from ...errors import Unsupported
 from ..call import Call, Layout
 from . import host, plan, spec
+from .chunked import is_chosen, launch_chunked
 from .kernels import ceil_div, is_wide, launch
 from .sequences import Batching
 from .states import States
@@ -63,31 +63,23 @@ def gated_delta_rule(
     states = States(
         call, state, state_out, update_state, batching, batch=batch, tokens=tokens, shape=shape, dtype=dtypes.F32
     )
-    chunked = _is_chunked(call, kernel, q, k, v, states.sequences.likely_longest)
+    sequences = states.sequences
+    chunked = is_chosen(call, kernel, q, k, v, sequences)
     layout: Layout = "rows" if chunked and not call.on_cpu else "any"
     result = call.output("out[0]", out, v.shape, spec.float_type(v), layout)
     inputs = {
         name: spec.place(call, name, x, result, layout=layout if x.ndim == 4 else "any") for name, x in views.items()
     }
+    by_sequence = {name: sequences.view(x) for name, x in inputs.items()}
 
     if call.on_cpu:
         layer = partial(host.delta_chunked if chunked else host.delta_recurrent, scale=scalars["scale"])
         call.launches.append(partial(host.run, layer, list(inputs.values()), result, states))
+    elif chunked:
+        launch_chunked(call, states, by_sequence, sequences.view(result), states.array, scalars)
     else:
-        inputs = {name: states.sequences.view(x) for name, x in inputs.items()}
-        (_launch_chunked if chunked else _launch_recurrent)(
-            call, inputs, states.sequences.view(result), states, scalars
-        )
+        _launch_recurrent(call, by_sequence, sequences.view(result), states, scalars)
     return states.finish(result)
-
-
-def _is_chunked(call: Call, kernel: str | None, q: Array, k: Array, v: Array, longest: int) -> bool:
-    if kernel not in (None, "recurrent", "chunked"):
-        raise call.error(f"expected kernel to be 'recurrent', 'chunked' or None, got {kernel!r}")
-    lacking = plan.why_not_chunked(k.shape[3], v.shape[3], (q.dtype, k.dtype, v.dtype), call.limits)
-    if kernel == "chunked" and lacking:
-        raise Unsupported(f"{call.op}: kernel='chunked' on {call.device.name} needs {lacking}")
-    return kernel == "chunked" or (kernel is None and not lacking and longest >= plan.CHUNKED_FROM)
 
 
 def _launch_recurrent(
@@ -95,7 +87,7 @@ def _launch_recurrent(
 ) -> None:
     sequences = states.sequences
     _, heads, key_dim, value_dim = states.array.shape
-    tiles = plan.delta_tiles(key_dim, value_dim, call.limits)
+    tiles = plan.delta_tiles(key_dim, value_dim, sequences.longest, call.limits)
     with states.carried() as (state, update):
         writes = {"out": out, "state": state}
         for arguments in sequences.arguments(call):
@@ -111,42 +103,3 @@ def _launch_recurrent(
                 value_dim=value_dim,
                 **tiles._asdict(),
             )
-
-
-def _launch_chunked(
-    call: Call, inputs: dict[str, Array], out: Array, states: States, scalars: dict[str, float]
-) -> None:
-    sequences = states.sequences
-    _, heads, key_dim, value_dim = states.array.shape
-    tiles = plan.chunk_tiles(key_dim, value_dim, sequences.count * heads, call.limits)
-    # See FIRST_CHUNK in chunks.cu.j2.
-    chunk_stride = 1 if sequences.packed else ceil_div(sequences.tokens, plan.CHUNK)
-    chunks = sequences.count * chunk_stride + (sequences.tokens // plan.CHUNK if sequences.packed else 0)
-    records = call.scratch(chunks * heads * plan.RECORD_BYTES, dtypes.U8)
-    scalars = {**scalars, **next(sequences.arguments(call)), "chunk_stride": chunk_stride}
-    shared = {"key_dim": key_dim, "record_bytes": plan.RECORD_BYTES}
-    launch(
-        call,
-        "delta_prepare",
-        chunks * heads,
-        reads={**{name: inputs[name] for name in ("q", "k", "g", "beta")}, **sequences.arrays},
-        writes={"records": records},
-        scalars=scalars,
-        runs={},
-        threads=64,
-        min_blocks=plan.PREPARE_BLOCKS,
-        **shared,
-    )
-    launch(
-        call,
-        "delta_chunked",
-        sequences.count * heads * ceil_div(value_dim, 16 * tiles.workers),
-        reads={**{name: inputs[name] for name in "qkv"}, "records": records, **sequences.arrays},
-        writes={"out": out, "state": states.array},
-        scalars={**scalars, "update": int(states.update)},
-        runs={},
-        value_dim=value_dim,
-        shared_bytes=tiles.stages * tiles.stage_bytes,
-        **tiles._asdict(),
-        **shared,
-    )

@@ -43,10 +43,14 @@ def scan(
     d: Array | None,
     dt_bias: Array | None,
     limits: tuple[float, float],
+    chunked: bool,
 ) -> Pair:
     steps = _softplus(dt + floats(dt_bias)).clip(*limits)[..., None]
-    decays = np.exp(steps * floats(a)[:, None])
-    y = floats(d)[..., None] * x
+    log_decays, y = steps * floats(a)[:, None], floats(d)[..., None] * x
+    if chunked:
+        read, state = delta_chunked(state.mT, c, b, x, log_decays[..., 0], steps[..., 0], scale=1.0, corrects=False)
+        return y + read, state.mT
+    decays = np.exp(log_decays)
     # Heads that share b and c act as one tall state.
     grouped = state.reshape(b.shape[1], -1, b.shape[2])
     for t in range(len(x)):
@@ -69,9 +73,17 @@ def delta_recurrent(
 
 
 def delta_chunked(
-    state: HostArray, q: HostArray, k: HostArray, v: HostArray, g: HostArray, beta: HostArray, *, scale: float
+    state: HostArray,
+    q: HostArray,
+    k: HostArray,
+    v: HostArray,
+    g: HostArray,
+    beta: HostArray,
+    *,
+    scale: float,
+    corrects: bool = True,
 ) -> Pair:
-    """Within a chunk the updates solve one triangular system, and the rest is matrix products."""
+    """A chunk's corrections solve one triangular system, and the rest is matrix products. The scan makes none."""
     q, k = (np.repeat(x, len(state) // x.shape[1], axis=1) for x in (q, k))
     out = np.empty_like(v)
     for first in range(0, len(v), CHUNK):
@@ -82,10 +94,12 @@ def delta_chunked(
         # Differences of f32 sums would lose a weak decay that follows a strong one.
         sums = np.maximum(gates, _LEAST_LOG_DECAY).cumsum(axis=1, dtype=np.float64)
         decays, from_start = np.exp(sums - sums.mT).astype(np.float32), np.exp(sums).astype(np.float32)
-        system = betas * decays * (keys @ keys.mT)
-        updates = betas * (values - from_start * (keys @ state))
-        for i in range(1, updates.shape[1]):
-            updates[:, i, None] -= system[:, i, None, :i] @ updates[:, :i]
+        updates = betas * values
+        if corrects:
+            system = betas * decays * (keys @ keys.mT)
+            updates -= betas * from_start * (keys @ state)
+            for i in range(1, updates.shape[1]):
+                updates[:, i, None] -= system[:, i, None, :i] @ updates[:, :i]
         attended = np.tril(decays * (queries @ keys.mT)) @ updates
         out[tokens] = scale * (from_start * (queries @ state) + attended).swapaxes(0, 1)
         state = from_start[:, -1:] * state + (keys.mT * decays[:, -1:]) @ updates

@@ -6,11 +6,14 @@ from typing import Any
 
 from ... import dtypes
 from ...backends import Array
-from ..call import Call
+from ..call import Call, Layout
 from . import host, plan, spec
+from .chunked import is_chosen, launch_chunked
 from .kernels import ceil_div, is_wide, launch
 from .sequences import Batching
 from .states import States
+
+_AS_DELTA_RULE = {"c": "q", "b": "k", "x": "v", "dt": "dt"}
 
 
 def selective_scan(
@@ -29,6 +32,7 @@ def selective_scan(
     state_indices: Any = None,
     has_state: Any = None,
     update_state: bool = True,
+    kernel: str | None = None,
     out: Any = None,
     device: Any = None,
     stream: Any = None,
@@ -37,7 +41,7 @@ def selective_scan(
     `state = exp(step * a) * state + step * outer(x, b)`; `y = state @ c + d * x`. Returns (y, state).
 
     x is [B, T, H, P]; dt is [B, T, H]; b and c are [B, T, groups, N]; a, d and dt_bias are [H], and the last two may
-    be None; the state is [B, H, P, N].
+    be None; the state is [B, H, P, N]. `kernel` forces "recurrent" or "chunked".
     A state that is passed is updated in place. `lens` packs sequences along T, `state_indices` picks rows of a pool
     of states (-1 skips), and a false `has_state` starts a sequence from zeros.
     """
@@ -67,19 +71,28 @@ def selective_scan(
     states = States(
         call, state, state_out, update_state, batching, batch=batch, tokens=tokens, shape=shape, dtype=dtypes.F32
     )
-    y = call.output("out[0]", out, x.shape, spec.float_type(x), "any")
-    inputs = {name: spec.place(call, name, array, y) for name, array in views.items()}
+    sequences = states.sequences
+    chunked = is_chosen(call, kernel, c, b, x, sequences)
+    layout: Layout = "rows" if chunked and not call.on_cpu else "any"
+    y = call.output("out[0]", out, x.shape, spec.float_type(x), layout)
+    inputs = {name: spec.place(call, name, v, y, layout=layout if v.ndim == 4 else "any") for name, v in views.items()}
+    by_sequence = {name: sequences.view(array) for name, array in inputs.items()}
+    parameters = {"a": a, "d": d, "dt_bias": dt_bias}
+    scalars = {"heads": heads, "group": group, "dt_min": least, "dt_max": most}
 
     if call.on_cpu:
-        layer = partial(host.scan, a=a, d=d, dt_bias=dt_bias, limits=(least, most))
+        layer = partial(host.scan, a=a, d=d, dt_bias=dt_bias, limits=(least, most), chunked=chunked)
         call.launches.append(partial(host.run, layer, list(inputs.values()), y, states))
+    elif chunked:
+        renamed = {_AS_DELTA_RULE[name]: array for name, array in by_sequence.items()}
+        transposed = states.array.transpose(0, 1, 3, 2)
+        launch_chunked(call, states, renamed | parameters, sequences.view(y), transposed, {**scalars, "scale": 1.0})
     else:
-        scalars = {"heads": heads, "group": group, "dt_min": least, "dt_max": most}
-        _launch(call, inputs, {"a": a, "d": d, "dt_bias": dt_bias}, y, states, scalars)
+        _launch_recurrent(call, by_sequence, parameters, sequences.view(y), states, scalars)
     return states.finish(y)
 
 
-def _launch(
+def _launch_recurrent(
     call: Call,
     inputs: dict[str, Array],
     parameters: dict[str, Array | None],
@@ -89,8 +102,7 @@ def _launch(
 ) -> None:
     sequences = states.sequences
     _, heads, head_dim, state_size = states.array.shape
-    tiles = plan.scan_tiles(head_dim, state_size, call.limits)
-    inputs = {name: sequences.view(array) for name, array in inputs.items()}
+    tiles = plan.scan_tiles(head_dim, state_size, sequences.longest, call.limits)
     with states.carried() as (state, update):
         for arguments in sequences.arguments(call):
             launch(
@@ -98,9 +110,9 @@ def _launch(
                 "scan",
                 sequences.count * heads * ceil_div(head_dim, tiles.block_rows),
                 reads={**inputs, **parameters, **sequences.arrays},
-                writes={"y": sequences.view(y), "state": state},
+                writes={"y": y, "state": state},
                 scalars={**scalars, **arguments, "update": int(update)},
-                runs={"b": is_wide(inputs["b"]), "c": is_wide(inputs["c"]), "state": is_wide(state)},
+                runs={"state": is_wide(state), **{name: is_wide(inputs[name]) for name in "xbc"}},
                 head_dim=head_dim,
                 state_size=state_size,
                 **tiles._asdict(),

@@ -1,0 +1,75 @@
+"""The tensor-core path, which the delta rule and the scan share.
+
+The scan is the delta rule without its correction: c, b and x stand for q, k and v, and its state is transposed.
+"""
+
+from collections.abc import Mapping
+
+from ... import dtypes
+from ...backends import Array
+from ...errors import Unsupported
+from ..call import Call
+from . import plan
+from .kernels import ceil_div, launch
+from .sequences import Sequences
+from .states import States
+
+
+def is_chosen(call: Call, kernel: str | None, q: Array, k: Array, v: Array, sequences: Sequences) -> bool:
+    """Whether this call takes the chunked kernel. `kernel` is the caller's choice."""
+    if kernel not in (None, "recurrent", "chunked"):
+        raise call.error(f"expected kernel to be 'recurrent', 'chunked' or None, got {kernel!r}")
+    lacking = plan.why_not_chunked(k.shape[3], v.shape[3], (q.dtype, k.dtype, v.dtype), call.limits)
+    if kernel == "chunked" and lacking:
+        raise Unsupported(f"{call.op}: kernel='chunked' on {call.device.name} needs {lacking}")
+    return kernel == "chunked" or (kernel is None and not lacking and sequences.likely_longest >= plan.CHUNKED_FROM)
+
+
+def launch_chunked(
+    call: Call,
+    states: States,
+    inputs: Mapping[str, Array | None],
+    out: Array,
+    state: Array,
+    scalars: Mapping[str, float],
+) -> None:
+    """`inputs` has q, k and v, then the delta rule's g and beta, or the scan's dt, a, d and dt_bias.
+
+    `state` is the states' array, seen as [slots, H, K, V].
+    """
+    sequences = states.sequences
+    _, heads, key_dim, value_dim = state.shape
+    corrects = "beta" in inputs
+    tiles = plan.chunk_tiles(key_dim, value_dim, sequences.count * heads, corrects, call.limits)
+    # See FIRST_CHUNK in chunks.cu.j2.
+    chunk_stride = 1 if sequences.packed else ceil_div(sequences.tokens, plan.CHUNK)
+    chunks = sequences.count * chunk_stride + (sequences.tokens // plan.CHUNK if sequences.packed else 0)
+    records = call.scratch(chunks * heads * plan.record_bytes(corrects), dtypes.U8)
+    scalars = {**scalars, **next(sequences.arguments(call)), "chunk_stride": chunk_stride}
+    constants = {"corrects": corrects, "key_dim": key_dim, "record_bytes": plan.record_bytes(corrects)}
+    record_warps = 2 if corrects else 1
+    launch(
+        call,
+        "chunk_records",
+        chunks * heads,
+        reads={**{name: x for name, x in inputs.items() if name not in ("v", "d")}, **sequences.arrays},
+        writes={"records": records},
+        scalars=scalars,
+        runs={},
+        threads=32 * record_warps,
+        min_blocks=plan.RECORD_WARPS // record_warps,
+        **constants,
+    )
+    launch(
+        call,
+        "chunk_walk",
+        sequences.count * heads * ceil_div(value_dim, 16 * tiles.workers),
+        reads={**{name: inputs.get(name) for name in "qkvd"}, "records": records, **sequences.arrays},
+        writes={"out": out, "state": state},
+        scalars={**scalars, "update": int(states.update)},
+        runs={},
+        value_dim=value_dim,
+        shared_bytes=tiles.stages * tiles.stage_bytes,
+        **tiles._asdict(),
+        **constants,
+    )
