@@ -9,7 +9,8 @@ from baracuda.dtypes import BF16, F16, F32
 from baracuda.ops.recurrent.sequences import PIECE
 
 each_op = pytest.mark.parametrize("op", PROBLEMS)
-# bf16 takes the delta rule to the tensor cores, where there are any.
+each_chunked_op = pytest.mark.parametrize("op", ["selective_scan", "gated_delta_rule"])
+# bf16 takes long sequences to the tensor cores, where there are any.
 each_type = pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 BY_TOKEN = {
     "selective_scan": ("x", "dt", "b", "c"),
@@ -180,16 +181,28 @@ def test_gates_at_their_limits(device):
     np.testing.assert_allclose([beta[0], g[0]], [[0, 0.5, 1], [0, -np.log(2), -1e30]], rtol=1e-6, atol=1e-30)
 
 
+@each_chunked_op
 @pytest.mark.parametrize("kernel", ["recurrent", "chunked"])
-@pytest.mark.parametrize("tokens", [1, 70])
-def test_each_delta_kernel_can_be_forced(device, kernel, tokens):
-    problem = delta_problem(2, tokens, F16)
+@pytest.mark.parametrize("lens", [[1, 1], [70, 0, 3]])
+def test_each_kernel_can_be_forced(device, op, kernel, lens):
+    problem = PROBLEMS[op](1, sum(lens), F16, pool=len(lens)) | {"lens": lens}
     if kernel == "chunked" and device.backend != "cpu" and device.limits.arch < 80:
-        with pytest.raises(bc.Unsupported, match="tensor cores"):
-            bc.gated_delta_rule(**problem, kernel=kernel, device=device)
+        assert_refused(op, problem | {"kernel": kernel}, device, "tensor cores", bc.Unsupported)
     else:
-        wanted = bc.reference.gated_delta_rule(**problem)
-        assert_close(bc.gated_delta_rule(**problem, kernel=kernel, device=device), wanted, F16)
+        wanted = getattr(bc.reference, op)(**problem)
+        assert_close(getattr(bc, op)(**problem, kernel=kernel, device=device), wanted, F16)
+
+
+@each_chunked_op
+def test_a_decode_step_beside_a_prompt_keeps_float32s_precision(device, op):
+    problem = PROBLEMS[op](1, 71, BF16, pool=2)
+    _, state = getattr(bc, op)(**on_device(device, problem), lens=device.array([70, 1]))
+    assert_close([state[1]], [getattr(bc.reference, op)(**problem, lens=[70, 1])[1][1]])
+
+
+def test_the_scans_state_keeps_its_precision_through_a_prompt(device):
+    problem = scan_problem(1, 200, BF16)
+    assert_close(bc.selective_scan(**on_device(device, problem))[1:], bc.reference.selective_scan(**problem)[1:])
 
 
 def assert_refused(op, problem, device, message, error=bc.InvalidInput):

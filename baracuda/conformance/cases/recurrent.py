@@ -214,6 +214,7 @@ CASES = [
     _scan("huge-steps", F32, {"batch": 1, "tokens": 12}, {"dt": _every_fifth(1e4)}),
     _scan("vanishing-steps", F32, {"batch": 1, "tokens": 12}, {"dt": _every_fifth(-1e30)}),
     *_batching_cases("gated_delta_rule", kernel="recurrent"),
+    _delta("prefill-among-decodes", BF16, {"batch": 1, "tokens": 72, "pool": 4}, {"lens": [1, 70, 0, 1]}),
     _delta("decode", BF16, {"batch": 3, "tokens": 1, **_QWEN}),
     _delta("prefill", BF16, {"batch": 1, "tokens": 150, **_QWEN}),
     _delta("prefill", F32, {"batch": 2, "tokens": 70, "heads": 6, "key_heads": 2}),

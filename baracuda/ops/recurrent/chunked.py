@@ -12,22 +12,27 @@ from ..call import Call
 from . import plan
 from .kernels import ceil_div, launch
 from .sequences import Sequences
-from .states import States
 
 
-def is_chosen(call: Call, kernel: str | None, q: Array, k: Array, v: Array, sequences: Sequences) -> bool:
-    """Whether this call takes the chunked kernel. `kernel` is the caller's choice."""
+def divide(
+    call: Call, kernel: str | None, q: Array, k: Array, v: Array, sequences: Sequences
+) -> tuple[Sequences | None, Sequences | None]:
+    """The sequences for the recurrent kernel, and those for the chunked one. `kernel` is the caller's choice."""
     if kernel not in (None, "recurrent", "chunked"):
         raise call.error(f"expected kernel to be 'recurrent', 'chunked' or None, got {kernel!r}")
     lacking = plan.why_not_chunked(k.shape[3], v.shape[3], (q.dtype, k.dtype, v.dtype), call.limits)
     if kernel == "chunked" and lacking:
         raise Unsupported(f"{call.op}: kernel='chunked' on {call.device.name} needs {lacking}")
-    return kernel == "chunked" or (kernel is None and not lacking and sequences.likely_longest >= plan.CHUNKED_FROM)
+    if kernel == "chunked":
+        return None, sequences
+    if kernel == "recurrent" or lacking or sequences.likely_longest < plan.CHUNKED_FROM:
+        return sequences, None
+    return sequences.within(0, plan.CHUNKED_FROM - 1), sequences.within(plan.CHUNKED_FROM, sequences.longest)
 
 
 def launch_chunked(
     call: Call,
-    states: States,
+    sequences: Sequences,
     inputs: Mapping[str, Array | None],
     out: Array,
     state: Array,
@@ -35,12 +40,11 @@ def launch_chunked(
 ) -> None:
     """`inputs` has q, k and v, then the delta rule's g and beta, or the scan's dt, a, d and dt_bias.
 
-    `state` is the states' array, seen as [slots, H, K, V].
+    `state` is seen as [slots, H, K, V].
     """
-    sequences = states.sequences
     _, heads, key_dim, value_dim = state.shape
     corrects = "beta" in inputs
-    tiles = plan.chunk_tiles(key_dim, value_dim, sequences.count * heads, corrects, call.limits)
+    tiles = plan.chunk_tiles(key_dim, value_dim, sequences.side_by_side * heads, corrects, call.limits)
     # See FIRST_CHUNK in chunks.cu.j2.
     chunk_stride = 1 if sequences.packed else ceil_div(sequences.tokens, plan.CHUNK)
     chunks = sequences.count * chunk_stride + (sequences.tokens // plan.CHUNK if sequences.packed else 0)
@@ -66,7 +70,7 @@ def launch_chunked(
         sequences.count * heads * ceil_div(value_dim, 16 * tiles.workers),
         reads={**{name: inputs.get(name) for name in "qkvd"}, "records": records, **sequences.arrays},
         writes={"out": out, "state": state},
-        scalars={**scalars, "update": int(states.update)},
+        scalars=scalars,
         runs={},
         value_dim=value_dim,
         shared_bytes=tiles.stages * tiles.stage_bytes,

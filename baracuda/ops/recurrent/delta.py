@@ -7,9 +7,9 @@ from ... import dtypes
 from ...backends import Array
 from ..call import Call, Layout
 from . import host, plan, spec
-from .chunked import is_chosen, launch_chunked
+from .chunked import divide, launch_chunked
 from .kernels import ceil_div, is_wide, launch
-from .sequences import Batching
+from .sequences import Batching, Sequences
 from .states import States
 
 
@@ -64,8 +64,8 @@ def gated_delta_rule(
         call, state, state_out, update_state, batching, batch=batch, tokens=tokens, shape=shape, dtype=dtypes.F32
     )
     sequences = states.sequences
-    chunked = is_chosen(call, kernel, q, k, v, sequences)
-    layout: Layout = "rows" if chunked and not call.on_cpu else "any"
+    short, long = divide(call, kernel, q, k, v, sequences)
+    layout: Layout = "rows" if long and not call.on_cpu else "any"
     result = call.output("out[0]", out, v.shape, spec.float_type(v), layout)
     inputs = {
         name: spec.place(call, name, x, result, layout=layout if x.ndim == 4 else "any") for name, x in views.items()
@@ -73,19 +73,21 @@ def gated_delta_rule(
     by_sequence = {name: sequences.view(x) for name, x in inputs.items()}
 
     if call.on_cpu:
-        layer = partial(host.delta_chunked if chunked else host.delta_recurrent, scale=scalars["scale"])
+        layer = partial(host.delta_chunked if long else host.delta_recurrent, scale=scalars["scale"])
         call.launches.append(partial(host.run, layer, list(inputs.values()), result, states))
-    elif chunked:
-        launch_chunked(call, states, by_sequence, sequences.view(result), states.array, scalars)
-    else:
-        _launch_recurrent(call, by_sequence, sequences.view(result), states, scalars)
+        return states.finish(result)
+    if long:
+        launch_chunked(
+            call, long, by_sequence, sequences.view(result), states.array, {**scalars, "update": int(states.update)}
+        )
+    if short:
+        _launch_recurrent(call, short, by_sequence, sequences.view(result), states, scalars)
     return states.finish(result)
 
 
 def _launch_recurrent(
-    call: Call, inputs: dict[str, Array], out: Array, states: States, scalars: dict[str, float]
+    call: Call, sequences: Sequences, inputs: dict[str, Array], out: Array, states: States, scalars: dict[str, float]
 ) -> None:
-    sequences = states.sequences
     _, heads, key_dim, value_dim = states.array.shape
     tiles = plan.delta_tiles(key_dim, value_dim, sequences.longest, call.limits)
     with states.carried() as (state, update):

@@ -8,9 +8,9 @@ from ... import dtypes
 from ...backends import Array
 from ..call import Call, Layout
 from . import host, plan, spec
-from .chunked import is_chosen, launch_chunked
+from .chunked import divide, launch_chunked
 from .kernels import ceil_div, is_wide, launch
-from .sequences import Batching
+from .sequences import Batching, Sequences
 from .states import States
 
 _AS_DELTA_RULE = {"c": "q", "b": "k", "x": "v", "dt": "dt"}
@@ -72,8 +72,8 @@ def selective_scan(
         call, state, state_out, update_state, batching, batch=batch, tokens=tokens, shape=shape, dtype=dtypes.F32
     )
     sequences = states.sequences
-    chunked = is_chosen(call, kernel, c, b, x, sequences)
-    layout: Layout = "rows" if chunked and not call.on_cpu else "any"
+    short, long = divide(call, kernel, c, b, x, sequences)
+    layout: Layout = "rows" if long and not call.on_cpu else "any"
     y = call.output("out[0]", out, x.shape, spec.float_type(x), layout)
     inputs = {name: spec.place(call, name, v, y, layout=layout if v.ndim == 4 else "any") for name, v in views.items()}
     by_sequence = {name: sequences.view(array) for name, array in inputs.items()}
@@ -81,26 +81,28 @@ def selective_scan(
     scalars = {"heads": heads, "group": group, "dt_min": least, "dt_max": most}
 
     if call.on_cpu:
-        layer = partial(host.scan, a=a, d=d, dt_bias=dt_bias, limits=(least, most), chunked=chunked)
+        layer = partial(host.scan, a=a, d=d, dt_bias=dt_bias, limits=(least, most), chunked=long is not None)
         call.launches.append(partial(host.run, layer, list(inputs.values()), y, states))
-    elif chunked:
+        return states.finish(y)
+    if long:
         renamed = {_AS_DELTA_RULE[name]: array for name, array in by_sequence.items()}
         transposed = states.array.transpose(0, 1, 3, 2)
-        launch_chunked(call, states, renamed | parameters, sequences.view(y), transposed, {**scalars, "scale": 1.0})
-    else:
-        _launch_recurrent(call, by_sequence, parameters, sequences.view(y), states, scalars)
+        more = {"scale": 1.0, "update": int(states.update)}
+        launch_chunked(call, long, renamed | parameters, sequences.view(y), transposed, scalars | more)
+    if short:
+        _launch_recurrent(call, short, by_sequence, parameters, sequences.view(y), states, scalars)
     return states.finish(y)
 
 
 def _launch_recurrent(
     call: Call,
+    sequences: Sequences,
     inputs: dict[str, Array],
     parameters: dict[str, Array | None],
     y: Array,
     states: States,
     scalars: dict[str, float],
 ) -> None:
-    sequences = states.sequences
     _, heads, head_dim, state_size = states.array.shape
     tiles = plan.scan_tiles(head_dim, state_size, sequences.longest, call.limits)
     with states.carried() as (state, update):

@@ -1,7 +1,7 @@
 """Where a call's sequences lie, and which state each one uses."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,9 +41,27 @@ class Sequences:
     pool: int
     resumes: bool
     arrays: dict[str, Array | None]
-    # No sequence is longer than `longest`. For lengths on the device, `likely_longest` assumes none is empty.
+    # The lengths, if the host knows them; and the range of lengths that the kernels serve, passing over the rest.
+    lengths: list[int] | None
+    shortest: int
     longest: int
-    likely_longest: int
+
+    def within(self, shortest: int, longest: int) -> "Sequences | None":
+        """The sequences whose lengths are in this range, or None if there are known to be none."""
+        if self.lengths is None:
+            return replace(self, shortest=shortest, longest=longest)
+        lengths = [length for length in self.lengths if shortest <= length <= longest]
+        return replace(self, lengths=lengths, shortest=shortest, longest=max(lengths)) if lengths else None
+
+    @property
+    def likely_longest(self) -> int:
+        """For lengths on the device, this assumes that none is 0."""
+        return self.longest if self.lengths is not None else self.tokens - max(self.count - 2, 0)
+
+    @property
+    def side_by_side(self) -> int:
+        """How many of the longest sequence the work comes to. For lengths on the device, the least that it may be."""
+        return max(1, sum(self.lengths or ()) // max(self.longest, 1))
 
     def view(self, array: Array) -> Array:
         """An array with a leading batch axis, as the kernels index it: by sequence."""
@@ -56,7 +74,7 @@ class Sequences:
             for done in range(0, max(self.longest, 1), PIECE):
                 yield {**scalars, "done": done, "piece": PIECE}
         else:
-            yield scalars
+            yield {**scalars, "shortest": self.shortest, "longest": self.longest}
 
     def on_host(self) -> Iterator[tuple[int, slice, int, bool]]:
         """On the cpu device: each sequence's batch row, tokens, slot, and whether it resumes."""
@@ -90,7 +108,7 @@ def describe(
     """Validate the host values, and bring the table to the device. `pool` is the number of states."""
     views = [None if x is None else call.view(name, x) for name, x in zip(Batching._fields, batching, strict=True)]
     if views == [None] * 3:
-        return Sequences(count, tokens, False, pool, resumes, {}, tokens, tokens)
+        return Sequences(count, tokens, False, pool, resumes, {}, [tokens] * count, 0, tokens)
     lens, slots, has_state = views
     for name, array in zip(Batching._fields, views, strict=True):
         if array is not None and array.shape != (count,) and (array.shape or array is not has_state):
@@ -98,7 +116,8 @@ def describe(
         if array is not None and array.size and array.dtype not in (*dtypes.INTEGERS, dtypes.BOOL):
             raise call.error(f"expected {name} to hold integers, got {array.dtype.name}")
 
-    rows, longest, likely_longest = count, tokens, tokens
+    lengths: list[int] | None = [tokens] * count
+    rows, longest = count, tokens
     if lens is not None and call.is_host_value(lens):
         lengths = lens.host.tolist()
         if min(lengths, default=0) < 0 or sum(lengths) != tokens:
@@ -106,9 +125,9 @@ def describe(
                 f"expected lens that are not negative and sum to the {tokens} tokens, "
                 f"got a sum of {sum(lengths)} and a least of {min(lengths, default=0)}"
             )
-        longest = likely_longest = max(lengths, default=0)
+        longest = max(lengths, default=0)
     elif lens is not None:
-        rows, likely_longest = count + 1, tokens - count + 1
+        rows, lengths = count + 1, None
 
     if slots is not None and call.is_host_value(slots):
         _check_slots(call, slots.host, pool, written=update or in_pieces(call, longest))
@@ -129,7 +148,7 @@ def describe(
             scalars = {"count": count, "tokens": tokens, "pool": pool, "resumes": int(resumes)}
             launch(call, "sequences", 1, reads=arrays, writes=table, scalars=scalars, threads=_TABLE_THREADS)
             arrays = {**table}
-    return Sequences(rows, tokens, lens is not None, pool, resumes, arrays, longest, likely_longest)
+    return Sequences(rows, tokens, lens is not None, pool, resumes, arrays, lengths, 0, longest)
 
 
 def _on_device(call: Call, name: str, array: Array | None, dtype: DType, count: int) -> Array | None:
