@@ -95,7 +95,7 @@ def _launch_recurrent(
         for arguments in sequences.arguments(call):
             launch(
                 call,
-                "delta_recurrent",
+                "delta_step" if call.limits.backend == "cuda" and sequences.longest <= 1 else "delta_recurrent",
                 sequences.count * heads * ceil_div(value_dim, tiles.columns),
                 reads={**inputs, **sequences.arrays},
                 writes=writes,

@@ -56,9 +56,7 @@ class ConvTiles(NamedTuple):
 
 
 def delta_tiles(key_dim: int, value_dim: int, longest: int, limits: Limits) -> DeltaTiles:
-    """A CUDA decode step only moves the state: fewer slices let a warp read whole cache lines."""
-    decoding = limits.backend == "cuda" and longest <= 1
-    slices = max(4, _power_of_two(ceil_div(key_dim, 32 if decoding else 16)))
+    slices = max(4, _power_of_two(ceil_div(key_dim, 16)))
     rows = RUN * ceil_div(key_dim, RUN * slices)
     threads = 64 if limits.backend == "wgpu" else min(128, 32 * ceil_div(slices * value_dim, 32 * RUN))
     return DeltaTiles(threads, slices, rows, _stage(slices * rows, threads, longest, limits))
