@@ -9,7 +9,7 @@ from ..call import Call
 from ..overlap import apart_from
 from . import host, plan
 from .routing import sort_pairs
-from .spec import Product, divides_into, has_contiguous_rows
+from .spec import Product, has_contiguous_rows
 
 # A binding may start this far before its array, and a slice of columns is a multiple of the widest tile.
 _BINDING_SLACK = 512
@@ -71,7 +71,6 @@ def record(call: Call, product: Product, family: str | None) -> None:
             n=columns,
             k=k,
             rows_per_x=part.rows_per_x,
-            in_quads=all(a is None or divides_into(a, 4) for a in (part.out, part.bias, part.residual)),
             x_stride=part.x.strides[0],
             expert_stride=stored.strides[0],
             weight_stride=stored.strides[1],

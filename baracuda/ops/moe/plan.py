@@ -1,6 +1,7 @@
 """Choosing a product kernel and its tiles from the problem's size and the device's limits."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 
 from ... import dtypes
@@ -15,7 +16,8 @@ _STAGE_DEPTH = 64
 _LINE_BYTES = 128
 # CUDA takes this much of a multiprocessor's shared memory for each block.
 _BLOCK_OVERHEAD = 1024
-_MAX_CLUSTER = 8
+# (tokens, columns) for more than 64 rows of one matrix.
+_WGMMA_TILES = ((64, 64), (128, 64), (128, 128), (96, 256), (128, 256))
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ def families(form: Form, size: Size, limits: Limits) -> tuple[str, ...]:
     return FAMILIES if limits.arch == 90 and form.aligned and size.k else FAMILIES[:3]
 
 
+@functools.lru_cache(maxsize=1024)
 def choose(form: Form, size: Size, limits: Limits, family: str | None = None) -> Tiling:
     if family is None:
         family = families(form, size, limits)[-1]
@@ -70,7 +73,9 @@ def grid(form: Form, size: Size, tiling: Tiling, limits: Limits) -> int:
         down = down if limits.backend == "wgpu" else min(down, size.rows)
     tiles = down * -(-size.n // tiling.columns)
     if tiling.family == "wgmma" and tiling.split == 1:
-        return min(tiles, limits.multiprocessors * tiling.resident)
+        # No more blocks than the rounds need, so that all end together.
+        slots = limits.multiprocessors * tiling.resident
+        return min(tiles, slots) if form.routed else -(-tiles // -(-tiles // slots))
     return tiles * tiling.split
 
 
@@ -94,7 +99,7 @@ def _gemv(form: Form, size: Size, limits: Limits) -> Tiling:
     piece = 16 // form.weight.itemsize
     if form.transposed:
         return Tiling("gemv", tokens, 4 * piece, 256)
-    return Tiling("gemv", tokens, 8, _fit(size.k / piece / 2, (32, 64, 128, 256)))
+    return Tiling("gemv", tokens, 4, _fit(size.k / piece / 2, (32, 64, 128, 256)))
 
 
 def _tiled(form: Form, size: Size, limits: Limits) -> Tiling:
@@ -119,15 +124,29 @@ def _wgmma(form: Form, size: Size, limits: Limits) -> Tiling:
     needed = _tokens_of_an_expert(form, size)
     if form.routed and needed > 64:
         return _with_stages(Tiling("wgmma", 160, 256, 384), limits)
-    if size.rows > 64 and not form.routed and size.rows * size.n >= 96 * 256 * limits.multiprocessors:
-        return _with_stages(Tiling("wgmma", 128, 256, 384), limits)
-    tokens = _fit(needed, (32, 64) if form.routed else (16, 32, 64))
-    tiles, split = -(-size.rows // tokens) * -(-size.n // 128), 1
-    while not form.routed and split < _MAX_CLUSTER and 2 * tiles * split <= 2 * limits.multiprocessors:
-        if size.k < 2 * split * 4 * _STAGE_DEPTH:
-            break
-        split *= 2
-    return _with_stages(Tiling("wgmma", tokens, 128, 256, split=split, resident=2), limits)
+    if form.routed:
+        return _with_stages(Tiling("wgmma", _fit(needed, (32, 64)), 64, 256, resident=2), limits)
+    # Few rows stream the weights fastest through narrow tiles and one deep ring on each multiprocessor.
+    tiles = _WGMMA_TILES if needed > 64 else ((_fit(needed, (16, 32, 64)), 64),)
+    candidates = [
+        Tiling("wgmma", tokens, columns, 384 if columns > 128 else 256, split=split)
+        for tokens, columns in tiles
+        for split in ((1, 2, 4, 8) if tokens <= 64 else (1, 2) if columns <= 128 else (1,))
+    ]
+    return _with_stages(min(candidates, key=lambda tiling: _microseconds(size, tiling, limits)), limits)
+
+
+def _microseconds(size: Size, tiling: Tiling, limits: Limits) -> float:
+    """An estimate for the wgmma kernel from an H100's rates, good enough to rank tilings."""
+    area, blocks = tiling.tokens * tiling.columns, -(-size.rows // tiling.tokens) * -(-size.n // tiling.columns)
+    # Large clusters do not pack onto all the multiprocessors.
+    usable = limits.multiprocessors * (1 if tiling.split <= 2 else 0.75)
+    rounds = math.ceil(blocks * tiling.split / usable)
+    multiplying, filling, waiting = area / 49_000, (tiling.tokens + tiling.columns) / 800, 0.16
+    steps = rounds * size.k / _STAGE_DEPTH / tiling.split * max(multiplying, filling, waiting)
+    reading = 2 * size.n * size.k / 3e6
+    writing = rounds * (area / 12_000 if tiling.split == 1 else 2 + area / 6_000)
+    return max(steps, reading) + 0.1 * min(steps, reading) + writing
 
 
 def _with_stages(tiling: Tiling, limits: Limits) -> Tiling:
@@ -164,7 +183,7 @@ def _arguments(form: Form, tiling: Tiling) -> list[Argument]:
     if form.routed:
         arguments += [Buffer(name, dtypes.I32) for name in ("pairs", "expert_ids", "offsets")]
         arguments += [Scalar(name) for name in ("experts", "first_expert", "end_expert", "sorted")]
-    arguments += [Scalar(name) for name in ("rows", "n", "k", "rows_per_x", "in_quads")]
+    arguments += [Scalar(name) for name in ("rows", "n", "k", "rows_per_x")]
     return arguments + [Scalar(f"{name}_stride", "index") for name in ("x", "expert", "weight", "out", "residual")]
 
 

@@ -28,6 +28,8 @@ class Form:
     transposed: bool = False
     # Every line of x and of the weights is a whole number of aligned 16-byte pieces.
     aligned: bool = True
+    # Four columns of the output, the bias and the residual are each one aligned access, which matters to CUDA.
+    in_quads: bool = True
     # A row of 16-bit results may share a word with other data, which matters to WGSL.
     splits_words: bool = False
 
@@ -80,6 +82,8 @@ class Product:
             routed=self.assignment is not None,
             transposed=self.transposed,
             aligned=divides_into(self.x, piece) and divides_into(self.stored_weights, piece),
+            in_quads=backend != "cuda"
+            or all(a is None or divides_into(a, 4) for a in (self.out, self.bias, self.residual)),
             splits_words=backend == "wgpu" and self.out.dtype.itemsize == 2 and not divides_into(self.out, 2),
         )
 

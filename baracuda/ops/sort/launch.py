@@ -73,11 +73,11 @@ def _merge_sort(call: Call, ranking: Ranking, tile: plan.Tile, scratch: list[Arr
     blocks = -(-rows * -(-width // span) * lanes // tile.threads)
     runs = scratch[0] if scratch else None
     call.launch(plan.tile_kernel(dtype, tile), blocks, **values, runs=runs, lanes=lanes, is_last=span >= width)
-    tile = plan.merge_tile(dtype, call.limits)
+    tile, backwards = plan.merge_tile(dtype, call.limits), True
     while span < width:
         is_last = 2 * span >= width
         halves, runs = scratch[0], None if is_last else scratch[1]
         blocks = rows * -(-width // (2 * span)) * -(-min(2 * span, ranking.keep) // tile.size)
         kernel = plan.merge_kernel(dtype, tile)
-        call.launch(kernel, blocks, **values, halves=halves, runs=runs, span=span, is_last=is_last)
-        span, scratch = 2 * span, scratch[::-1]
+        call.launch(kernel, blocks, **values, halves=halves, runs=runs, span=span, is_last=is_last, backwards=backwards)
+        span, scratch, backwards = 2 * span, scratch[::-1], not backwards

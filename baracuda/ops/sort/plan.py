@@ -42,14 +42,14 @@ def _shared_bytes(dtype: DType, tile: Tile) -> int:
 
 def merge_tile(dtype: DType, limits: Limits) -> Tile:
     if limits.backend == "cuda":
-        return Tile(THREADS, 9 if dtype.itemsize == 8 else 17)
+        return Tile(128, 9 if dtype.itemsize == 8 else 17)
     # Within WebGPU's floor of 16 KiB.
     return Tile(THREADS, 3 if dtype.itemsize == 8 else 7)
 
 
 def sort_tile(dtype: DType, width: int, limits: Limits) -> Tile:
     """Twice the threads save wide rows a pass through memory."""
-    tile = merge_tile(dtype, limits)
+    tile = Tile(THREADS, merge_tile(dtype, limits).items)
     doubled = Tile(2 * tile.threads, tile.items)
     fits = doubled.threads <= limits.threads and _shared_bytes(dtype, doubled) <= limits.shared_bytes
     return doubled if fits and width > tile.size else tile
@@ -119,7 +119,9 @@ def tile_kernel(dtype: DType, tile: Tile) -> Kernel:
 
 @functools.cache
 def merge_kernel(dtype: DType, tile: Tile) -> Kernel:
-    return _sorting_kernel("merge", dtype, tile, [_runs("halves", dtype, write=False), Scalar("span")])
+    return _sorting_kernel(
+        "merge", dtype, tile, [_runs("halves", dtype, write=False), Scalar("span"), Scalar("backwards")]
+    )
 
 
 @functools.cache
@@ -128,10 +130,11 @@ def select_kernel(dtype: DType, lanes: int, items: int, softmax: bool) -> Kernel
     return Kernel(
         "sort/select",
         [*_results(dtype), *weights],
-        threads=THREADS // 2,
+        threads=8 * lanes,
         overlaps_previous=True,
         lanes=lanes,
         items=items,
+        network=_network(items),
         softmax=softmax,
         **_key_constants(dtype),
     )
