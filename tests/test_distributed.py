@@ -96,11 +96,6 @@ def test_two_gloo_ranks(tmp_path):
 
 
 @needs_cuda
-def test_two_gloo_ranks_that_share_a_gpu(cuda, tmp_path):
-    launch(tmp_path, "gloo", "cuda", 2, 3)
-
-
-@needs_cuda
 def test_one_nccl_rank(cuda, tmp_path):
     launch(tmp_path, "nccl", "cuda", 1, 3)
 

@@ -145,8 +145,9 @@ def test_against_float64(scenario, place):
     assert_close(*scenario(shim, inputs(place)), TOLERANCE)
 
 
+# Given packed masks for a batch, FlashInfer 0.6.18 takes their offsets in bits for offsets in bytes.
 @needs_cuda
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", [scenario for scenario in SCENARIOS if scenario is not packed_mask])
 def test_against_flashinfer(scenario, cuda):
     theirs, _ = scenario(pytest.importorskip("flashinfer"), inputs("cuda"))
     assert_close(scenario(shim, inputs("cuda"))[0], theirs, TOLERANCE)
