@@ -138,6 +138,17 @@ def test_the_plan_takes_a_gemv_for_few_tokens_and_tensor_cores_for_many(arch, ma
     assert chosen == ["gemv", many]
 
 
+def test_each_hopper_tiling_of_a_linear_layer(cuda, monkeypatch):
+    if cuda.limits.arch != 90:
+        pytest.skip("wgmma needs Hopper")
+    x, weight, residual = (normal(*shape, dtype=np.float16) for shape in ((150, 1096), (264, 1096), (150, 264)))
+    wanted = bc.reference.linear(x, weight, residual=residual)
+    for tiling in plan.linear_tilings(8, cuda.limits) + plan.linear_tilings(150, cuda.limits):
+        monkeypatch.setattr(plan, "choose", lambda *_, tiling=tiling: tiling)
+        got = bc.dense.linear(x, weight, residual=residual, out_dtype="float32", device=cuda)
+        np.testing.assert_allclose(got, wanted, atol=1e-6, err_msg=str(tiling))
+
+
 X, W, IDS = np.ones((2, 4), np.float32), np.ones((3, 5, 4), np.float32), [[0], [1]]
 
 

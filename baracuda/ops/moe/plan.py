@@ -126,14 +126,17 @@ def _wgmma(form: Form, size: Size, limits: Limits) -> Tiling:
         return _with_stages(Tiling("wgmma", 160, 256, 384), limits)
     if form.routed:
         return _with_stages(Tiling("wgmma", _fit(needed, (32, 64)), 64, 256, resident=2), limits)
-    # Few rows stream the weights fastest through narrow tiles and one deep ring on each multiprocessor.
-    tiles = _WGMMA_TILES if needed > 64 else ((_fit(needed, (16, 32, 64)), 64),)
-    candidates = [
-        Tiling("wgmma", tokens, columns, 384 if columns > 128 else 256, split=split)
+    return min(linear_tilings(size.rows, limits), key=lambda tiling: _microseconds(size, tiling, limits))
+
+
+def linear_tilings(rows: int, limits: Limits) -> list[Tiling]:
+    """Hopper's choices for one matrix. Few rows stream it fastest through narrow tiles, each with one deep ring."""
+    tiles = _WGMMA_TILES if rows > 64 else ((_fit(rows, (16, 32, 64)), 64),)
+    return [
+        _with_stages(Tiling("wgmma", tokens, columns, 384 if columns > 128 else 256, split=split), limits)
         for tokens, columns in tiles
         for split in ((1, 2, 4, 8) if tokens <= 64 else (1, 2) if columns <= 128 else (1,))
     ]
-    return _with_stages(min(candidates, key=lambda tiling: _microseconds(size, tiling, limits)), limits)
 
 
 def _microseconds(size: Size, tiling: Tiling, limits: Limits) -> float:
@@ -142,7 +145,7 @@ def _microseconds(size: Size, tiling: Tiling, limits: Limits) -> float:
     # Large clusters do not pack onto all the multiprocessors.
     usable = limits.multiprocessors * (1 if tiling.split <= 2 else 0.75)
     rounds = math.ceil(blocks * tiling.split / usable)
-    multiplying, filling, waiting = area / 49_000, (tiling.tokens + tiling.columns) / 800, 0.16
+    multiplying, filling, waiting = area / 49_000, (tiling.tokens + tiling.columns) / 730, 0.16
     steps = rounds * size.k / _STAGE_DEPTH / tiling.split * max(multiplying, filling, waiting)
     reading = 2 * size.n * size.k / 3e6
     writing = rounds * (area / 12_000 if tiling.split == 1 else 2 + area / 6_000)
