@@ -78,20 +78,27 @@ def scan_case(device_name: str, seqs: int, tokens: int, heads: int = 64, dim: in
     return _against_copy(device, run, check, 2 * (state.nbytes + x.nbytes) + dt.nbytes + b.nbytes + c.nbytes)
 
 
-def conv_case(device_name: str, seqs: int, tokens: int, channels: int = 8192, taps: int = 4) -> Case:
+def conv_case(
+    device_name: str, seqs: int, tokens: int, channels: int = 8192, taps: int = 4, transposed: bool = False
+) -> Case:
+    """With `transposed`, x and y lie in memory as [B, T, C], as they do between a model's projections."""
     device = bc.device(device_name)
     dtype = default_dtype(device)
-    x, weight = Random(device, (seqs, channels, tokens), dtype, 1), Random(device, (channels, taps), dtype, 2)
-    state = Random(device, (seqs, channels, taps), dtype, 3)
+    x = Random(device, (seqs, tokens, channels) if transposed else (seqs, channels, tokens), dtype, 1)
+    weight, state = Random(device, (channels, taps), dtype, 2), Random(device, (seqs, channels, taps), dtype, 3)
+    source, out = (a.transpose(0, 2, 1) if transposed else a for a in (x.array, device.empty(x.shape, dtype)))
 
     def check(y: Any, updated: Any) -> None:
         seq, some = seqs - 1, spread(channels, 16)
-        history = np.concatenate([state.rows(seq, some), x.rows(seq, some)], axis=1)
+        inputs = x.rows(seq, np.arange(tokens)[:, None], some).T if transposed else x.rows(seq, some)
+        history = np.concatenate([state.rows(seq, some), inputs], axis=1)
         total = sum(weight.rows(some)[:, [tap]] * history[:, tap + 1 : tap + 1 + tokens] for tap in range(taps))
-        expect_close(to_numpy(y)[seq, some], total / (1 + np.exp(-total)), 0.01)
-        expect_close(to_numpy(updated)[seq, some], history[:, -taps:], 0)
+        got = to_numpy(y[seq].transpose()).T if transposed else to_numpy(y[seq])
+        expect_close(got[some], total / (1 + np.exp(-total)), 0.01)
+        expect_close(to_numpy(updated[seq])[some], history[:, -taps:], 0)
 
-    return _against_copy(device, _bound(bc.causal_conv1d, (x, weight), state), check, 2 * (x.nbytes + state.nbytes))
+    run = partial(bc.causal_conv1d, source, weight.array, state.array, out=(out, None))
+    return _against_copy(device, run, check, 2 * (x.nbytes + state.nbytes))
 
 
 def _bound(op: Callable[..., Any], inputs: tuple[Random, ...], state: Random, **options: Any) -> Callable[[], Any]:
@@ -117,6 +124,7 @@ def _workloads() -> Iterator[Workload]:
         ("scan-prefill-1x8k", scan_case, 1, 8192, None, "extra"),
         ("conv-decode-1024", conv_case, 1024, 1, near_copy, "extra"),
         ("conv-prefill-1x8k", conv_case, 1, 8192, near_copy, "extra"),
+        ("conv-prefill-1x8k-transposed", partial(conv_case, transposed=True), 1, 8192, near_copy, "extra"),
     ):
         yield Workload(name, partial(build, "cuda", seqs, tokens), bar, group)
         yield Workload(f"wgpu-{name}", partial(build, "wgpu", seqs, tokens), group="wgpu-ops")

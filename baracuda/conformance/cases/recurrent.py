@@ -173,7 +173,7 @@ def _state_cases(op: str) -> list[Case]:
     return [
         *_batching_cases(op),
         _case(op, "decode-pool", BF16, {"batch": 5, "tokens": 1, "pool": 6}, slots),
-        _case(op, "prefill-pool", BF16, {"batch": 5, "tokens": 30, "pool": 6}, slots),
+        _case(op, "prefill-pool", BF16, {"batch": 5, "tokens": 32, "pool": 6}, slots),
         _case(op, "from-zeros", F16, {"batch": 2, "tokens": 70}, {"state": None}),
         _case(op, "draft", BF16, {"batch": 2, "tokens": 5}, {"update_state": False}),
         _case(op, "narrow-state", F32, {"batch": 2, "tokens": 3}, {"state": lambda state: state.astype(BF16)}),

@@ -58,7 +58,7 @@ def causal_conv1d(
         layer = partial(host.conv, weight=weight, bias=bias, silu=activation is not None)
         call.launches.append(partial(host.run, layer, [x.transpose(0, 2, 1)], y.transpose(0, 2, 1), states))
     else:
-        _launch(call, x, weight, bias, y, states, silu=activation is not None)
+        _Convolution(call, x, weight, bias, y, states, silu=activation is not None).add_launches()
     made, state = states.finish(result)
     if transposed:
         made = made.transpose(0, 2, 1) if isinstance(made, Array) else made.swapaxes(1, 2)
@@ -69,55 +69,82 @@ def _channels_are_adjacent(x: Array) -> bool:
     return x.shape[1] > 1 and abs(x.strides[1]) < abs(x.strides[2])
 
 
-def _launch(call: Call, x: Array, weight: Array, bias: Array | None, y: Array, states: States, silu: bool) -> None:
+class _Convolution:
     """One kernel convolves each batch row as if it were one sequence; a second corrects every sequence's edge."""
-    sequences = states.sequences
-    batch, channels, tokens = x.shape
-    width = weight.shape[1]
-    tiles = plan.conv_tiles(width, sequences.longest, call.limits)
-    # CUDA moves a whole window as one run.
-    window_run = width if call.limits.backend == "cuda" else RUN
-    wide_weight, wide_state = (width in (2, 4, 8, 16) and is_wide(a, run=window_run) for a in (weight, states.array))
-    convolve = partial(launch, call, threads=tiles.threads, width=width, silu=silu)
-    reads = {"x": x, "weight": weight, "bias": bias}
-    sizes = {"channels": channels, "tokens": tokens}
 
-    if sequences.longest > tiles.edge and _channels_are_adjacent(x):
+    def __init__(
+        self, call: Call, x: Array, weight: Array, bias: Array | None, y: Array, states: States, silu: bool
+    ) -> None:
+        self.call, self.x, self.y, self.states = call, x, y, states
+        self.on_cuda, self.width = call.limits.backend == "cuda", weight.shape[1]
+        self.tiles = plan.conv_tiles(self.width, states.sequences.longest, call.limits)
+        self.reads = {"x": x, "weight": weight, "bias": bias}
+        self.sizes = {"channels": x.shape[1], "tokens": x.shape[2]}
+        # CUDA moves a whole window as one run.
+        run, whole = self.width if self.on_cuda else RUN, self.width in (2, 4, 8, 16)
+        self.runs = {"weight": whole and is_wide(weight, run=run), "state": whole and is_wide(states.array, run=run)}
+        self.launch = partial(launch, call, threads=self.tiles.threads, width=self.width, silu=silu)
+
+    def add_launches(self) -> None:
+        if self.states.sequences.longest <= self.tiles.edge:
+            self.edges(by_rows=False)
+        elif _channels_are_adjacent(self.x):
+            self.along_channels()
+            self.edges(by_rows=False)
+        else:
+            self.along_tokens()
+
+    def along_channels(self) -> None:
+        (batch, channels, tokens), tiles = self.x.shape, self.tiles
         blocks, spans = ceil_div(channels, RUN * tiles.threads), ceil_div(tokens, tiles.span)
-        convolve(
+        wide = {"x": is_wide(self.x, 1), "y": is_wide(self.y, 1)}
+        fits_64_registers = self.width <= 4 and self.x.dtype.itemsize == 2 and all(wide.values())
+        self.launch(
             "conv_channels",
             batch * spans * blocks,
-            reads=reads,
-            writes={"y": y},
-            scalars={**sizes, "batch": batch, "spans": spans, "blocks_per_span": blocks},
-            runs={"x": is_wide(x, 1), "y": is_wide(y, 1), "weight": wide_weight},
+            reads=self.reads,
+            writes={"y": self.y},
+            scalars={**self.sizes, "batch": batch, "spans": spans, "blocks_per_span": blocks},
+            runs=self.runs | wide,
             run=RUN,
             span=tiles.span,
-        )
-    elif sequences.longest > tiles.edge:
-        flat = all(a.is_contiguous and is_wide(a.strided((a.size,)), run=tiles.run) for a in (x, y))
-        pitch = tokens if flat else tiles.run * ceil_div(tokens, tiles.run)
-        wide = {name: flat or is_wide(a, run=tiles.run) for name, a in (("x", x), ("y", y))}
-        convolve(
-            "conv_tokens",
-            ceil_div(batch * channels * pitch, tiles.run * tiles.threads),
-            reads=reads,
-            writes={"y": y},
-            scalars={**sizes, "rows": batch * channels, "pitch": pitch},
-            runs={**wide, "weight": wide_weight},
-            run=tiles.run,
+            min_blocks=8 if fits_64_registers else 1,
         )
 
-    by_rows = call.limits.backend == "cuda" and sequences.longest > tiles.edge and not _channels_are_adjacent(x)
-    blocks = ceil_div(channels, tiles.threads // tiles.edge if by_rows else tiles.threads * tiles.edge_channels)
-    for arguments in sequences.arguments(call):
-        convolve(
-            "conv_edge_rows" if by_rows else "conv_edge",
-            sequences.count * blocks,
-            reads={**reads, "x": sequences.view(x), **sequences.arrays},
-            writes={"y": sequences.view(y), "state": states.array},
-            scalars={**sizes, **arguments, "blocks_per_sequence": blocks, "update": int(states.update)},
-            runs={"weight": wide_weight, "state": wide_state},
-            edge=tiles.edge,
-            thread_channels=tiles.edge_channels,
+    def along_tokens(self) -> None:
+        (batch, channels, tokens), run, sequences = self.x.shape, self.tiles.run, self.states.sequences
+        flat = all(a.is_contiguous and is_wide(a.strided((a.size,)), run=run) for a in (self.x, self.y))
+        pitch = tokens if flat else run * ceil_div(tokens, run)
+        reads, writes = self.reads, {"y": self.y}
+        scalars = {**self.sizes, "rows": batch * channels, "pitch": pitch}
+        with_edges = self.on_cuda and not sequences.packed and pitch % run == 0 and self.width <= run
+        if with_edges:
+            reads, writes = reads | sequences.arrays, writes | {"state": self.states.array}
+            scalars |= {**next(sequences.arguments(self.call)), "update": int(self.states.update)}
+        self.launch(
+            "conv_tokens",
+            ceil_div(batch * channels * pitch, run * self.tiles.threads),
+            reads=reads,
+            writes=writes,
+            scalars=scalars,
+            runs={**self.runs, "x": flat or is_wide(self.x, run=run), "y": flat or is_wide(self.y, run=run)},
+            run=run,
         )
+        if not with_edges:
+            self.edges(by_rows=self.on_cuda)
+
+    def edges(self, by_rows: bool) -> None:
+        sequences, tiles = self.states.sequences, self.tiles
+        block_channels = tiles.threads // tiles.edge if by_rows else tiles.threads * tiles.edge_channels
+        blocks = ceil_div(self.x.shape[1], block_channels)
+        for arguments in sequences.arguments(self.call):
+            self.launch(
+                "conv_edge_rows" if by_rows else "conv_edge",
+                sequences.count * blocks,
+                reads={**self.reads, "x": sequences.view(self.x), **sequences.arrays},
+                writes={"y": sequences.view(self.y), "state": self.states.array},
+                scalars={**self.sizes, **arguments, "blocks_per_sequence": blocks, "update": int(self.states.update)},
+                runs=self.runs,
+                edge=tiles.edge,
+                thread_channels=tiles.edge_channels,
+            )

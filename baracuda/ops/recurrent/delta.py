@@ -90,17 +90,19 @@ def _launch_recurrent(
 ) -> None:
     _, heads, key_dim, value_dim = states.array.shape
     tiles = plan.delta_tiles(key_dim, value_dim, sequences.longest, call.limits)
+    step = call.limits.backend == "cuda" and sequences.longest <= 1
     with states.carried() as (state, update):
         writes = {"out": out, "state": state}
         for arguments in sequences.arguments(call):
             launch(
                 call,
-                "delta_step" if call.limits.backend == "cuda" and sequences.longest <= 1 else "delta_recurrent",
+                "delta_step" if step else "delta_recurrent",
                 sequences.count * heads * ceil_div(value_dim, tiles.columns),
                 reads={**inputs, **sequences.arrays},
                 writes=writes,
                 scalars={**scalars, **arguments, "update": int(update)},
                 runs={name: is_wide(x) for name, x in (inputs | writes).items() if x.ndim == 4},
+                min_blocks=plan.STEP_THREADS // tiles.threads if step else 1,
                 key_dim=key_dim,
                 value_dim=value_dim,
                 **tiles._asdict(),

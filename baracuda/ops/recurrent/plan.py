@@ -13,6 +13,8 @@ CHUNK = 64
 CHUNKED_FROM = 24
 # The warps of chunk_records that a multiprocessor holds.
 RECORD_WARPS = 12
+# The threads of delta_step that it holds.
+STEP_THREADS = 512
 
 
 class DeltaTiles(NamedTuple):
