@@ -112,10 +112,12 @@ def kind_of(x: Any) -> ArrayKind:
 
 def identity(x: Any) -> Hashable:
     """A key that is equal for arguments that give the same launches. It is on the hot path of every plan."""
+    if x is None:
+        return None
     cls: Any = type(x)
     if cls is Array:
         return x.key  # type: ignore[no-any-return]
-    if x is None or cls is float or cls is int or cls is bool:
+    if cls is float or cls is int or cls is bool:
         return x  # type: ignore[no-any-return]
     library = _library(cls)
     if library == "torch":

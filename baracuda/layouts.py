@@ -55,12 +55,16 @@ def integer_array(op: str, name: str, values: Any, ndim: int = 1) -> NDArray[Any
 
 def checked_int32(op: str, name: str, array: NDArray[Any], minimum: int = 0) -> Int32s:
     """An int32 copy of `array`, none of whose values is below `minimum`."""
-    if array.size:
-        low = array.min()
-        worst = low if low < minimum else 0 if array.dtype == np.int32 else array.max()
-        if low < minimum or worst > INT32_MAX:
-            raise InvalidInput(f"{op}: expected {name} in [{minimum}, 2**31), got {worst}")
+    if array.size and (minimum or array.itemsize < 4 or _largest_unsigned(array) > INT32_MAX):
+        low, high = array.min(), array.max()
+        if low < minimum or high > INT32_MAX:
+            raise InvalidInput(f"{op}: expected {name} in [{minimum}, 2**31), got {low if low < minimum else high}")
     return array.astype(np.int32)
+
+
+def _largest_unsigned(array: NDArray[Any]) -> int:
+    """Read as unsigned, a negative value is huge, so that one pass tests both ends of a range."""
+    return int(np.maximum.reduce(array.view(f"u{array.itemsize}"), axis=None, initial=0))
 
 
 class Generations:
@@ -139,23 +143,25 @@ class PageTable:
         if any(map(lives_on_device, (indptr, indices, last_page_len))):
             _refuse_device_arrays(op)
         page_size = whole_number(op, "page_size", page_size, 1)
-        bounds = checked_int32(op, "indptr", integer_array(op, "indptr", indptr))
-        ids = integer_array(op, "indices", indices)
-        last = checked_int32(op, "last_page_len", integer_array(op, "last_page_len", last_page_len))
-        listed = np.subtract(bounds[1:], bounds[:-1], dtype=np.int64)
-        if len(bounds) != len(last) + 1 or bounds[-1] > len(ids) or listed.min(initial=0) < 0:
+        bounds, ids = integer_array(op, "indptr", indptr).astype(np.int64), integer_array(op, "indices", indices)
+        last, listed = integer_array(op, "last_page_len", last_page_len).astype(np.int64), bounds[1:] - bounds[:-1]
+        fewest = listed.min(initial=1)
+        if len(bounds) != len(last) + 1 or bounds[0] < 0 or bounds[-1] > len(ids) or fewest < 0:
             raise InvalidInput(
                 f"{op}: expected indptr to be {len(last) + 1} non-decreasing offsets into "
                 f"{len(ids)} indices, got {np.array2string(bounds, threshold=8)}"
             )
-        if last.max(initial=0) > page_size:
-            raise InvalidInput(f"{op}: expected last_page_len <= {page_size}, got {last.max()}")
+        if _largest_unsigned(last) > page_size:
+            worst = last.min() if last.min() < 0 else last.max()
+            raise InvalidInput(f"{op}: expected last_page_len from 0 to {page_size}, got {worst}")
+        lengths = (listed - 1) * page_size + last
         table = cls.__new__(cls)
-        lengths = np.where(listed > 0, (listed - 1) * page_size + last, 0)
-        needed = table._fill_lengths(op, lengths, page_size, listed)
+        vars(table).update(
+            _extent(checked_int32(op, "lengths", lengths if fewest else lengths * (listed > 0)), page_size)
+        )
         ids = ids[bounds[0] : bounds[-1]]
         if len(ids) != table.indptr[-1]:  # an empty last page is surplus
-            ids = np.delete(ids, bounds[1:][needed < listed] - 1 - bounds[0])
+            ids = np.delete(ids, bounds[1:][(listed > 0) & (last == 0)] - 1 - bounds[0])
         table._fill_indices(op, ids)
         return table
 
@@ -236,7 +242,7 @@ def snapshot_table(indices: Int32s, lengths: Int32s, page_size: int, snapshot: S
 
 def _extent(lengths: Int32s, page_size: int) -> dict[str, Any]:
     indptr = np.zeros(len(lengths) + 1, np.int32)
-    (-(-lengths // page_size)).cumsum(out=indptr[1:])
+    np.add.accumulate(-(-lengths // page_size), out=indptr[1:])
     lengths.flags.writeable = indptr.flags.writeable = False
     return {"page_size": page_size, "num_seqs": len(lengths), "lengths": lengths, "indptr": indptr}
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -87,7 +87,7 @@ class CudaDevice(Device):
             with self._current():
                 return self.submit(launches, stream, keep)
         handle = self.resolve_stream(None, "") if stream is None else stream
-        if is_capturing(handle):
+        if handle and is_capturing(handle):
             hold_for_graph(handle, keep)
         for launch in launches:
             launch.run(handle)
@@ -153,16 +153,19 @@ class CudaDevice(Device):
         finally:
             check(driver.cuCtxPopCurrent())
 
+    def _on(self, stream: int | None) -> AbstractContextManager[tuple[int, bool]]:
+        """This device made current; gives the stream's handle and whether it is capturing."""
+        handle = self.resolve_stream(stream, "")
+        if int(driver.cuCtxGetCurrent()[1]) == self._context_handle and not is_capturing(handle):
+            return nullcontext((handle, False))
+        return self._switched_to(handle)
+
     @contextmanager
-    def _on(self, stream: int | None) -> Iterator[tuple[int, bool]]:
-        """This device made current; yields the stream's handle and whether it is capturing."""
+    def _switched_to(self, handle: int) -> Iterator[tuple[int, bool]]:
         with self._current():
-            handle = self.resolve_stream(stream, "")
-            if is_capturing(handle):
-                with outside_capture():
-                    yield handle, True
-            else:
-                yield handle, False
+            capturing = is_capturing(handle)
+            with outside_capture() if capturing else nullcontext():
+                yield handle, capturing
 
     def _as_cupy_stream(self, handle: int) -> Any:
         return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))

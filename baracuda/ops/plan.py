@@ -27,9 +27,12 @@ class PlanInfo:
     deterministic: bool = True
 
 
-class _Results(NamedTuple):
+class _Known(NamedTuple):
+    """For one set of inputs: the results' kind and forms, and the launches for each set of results."""
+
     kind: ArrayKind
     forms: list[tuple[tuple[int, ...], DType]]
+    replays: dict[Hashable, list[Any]]
 
 
 @dataclass
@@ -47,8 +50,8 @@ class Plan(ABC):
         self._op = op
         self.device = backends.device(device)
         self._memory = _Memory()
-        self._results: dict[Hashable, _Results] = {}
-        self._replays: dict[Hashable, list[Any]] = {}
+        self._known: dict[Hashable, _Known] = {}
+        self._replay_count = 0
         self._closed = False
 
     @property
@@ -87,8 +90,8 @@ class Plan(ABC):
 
     def _forget_launches(self) -> None:
         """To be called when an update changes what `_record` would do."""
-        self._results.clear()
-        self._replays.clear()
+        self._known.clear()
+        self._replay_count = 0
 
     def _accepts(self, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> bool:
         """Whether `_run` would take these arguments. Nothing runs."""
@@ -102,18 +105,19 @@ class Plan(ABC):
     def _run(self, inputs: tuple[Any, ...], outs: tuple[Any, ...], stream: Any) -> Any:
         """`inputs` holds every array and scalar that the launches depend on; a None in `outs` is allocated."""
         key = (*map(identity, inputs), len(outs))
-        results = self._results.get(key)
-        if results is not None:
-            kind, device = results.kind, self.device
-            handle = kind.stream(device) if stream is None else device.resolve_stream(stream, self._op)
-            outs = tuple(
-                [kind.empty(device, *results.forms[i], handle) if out is None else out for i, out in enumerate(outs)]
-            )
-            launches = self._replays.get((key, *map(identity, outs)))
+        known = self._known.get(key)
+        if known is not None:
+            kind, forms, replays = known
+            handle = kind.stream(self.device) if stream is None else self.device.resolve_stream(stream, self._op)
+            for out in outs:
+                if out is None:
+                    made = [kind.empty(self.device, *forms[i], handle) if x is None else x for i, x in enumerate(outs)]
+                    outs = tuple(made)
+                    break
+            launches = replays.get((*map(identity, outs),))
             if launches is not None:
-                self._submit(
-                    launches, handle, (self._memory, inputs, outs) if type(inputs[0]) is Array else self._memory
-                )
+                keep = (self._memory, inputs, outs) if type(inputs[0]) is Array else self._memory
+                self._submit(launches, handle, keep)
                 return outs if len(outs) > 1 else outs[0] if outs else None
         return self._record_and_run(key, inputs, outs, stream)
 
@@ -130,11 +134,13 @@ class Plan(ABC):
         call.keep.append(self._memory)
         handed = call.finish(*arrays)
         if call.replayable and not any(type(part) is object for part in key):  # type: ignore[attr-defined]
-            if len(self._replays) >= _MAX_REPLAYS:
+            if self._replay_count >= _MAX_REPLAYS:
                 self._forget_launches()
             made = handed if len(arrays) > 1 else (handed,) * len(arrays)
-            self._results[key] = _Results(call.kind, [(array.shape, array.dtype) for array in arrays])
-            self._replays[(key, *map(identity, made))] = call.launches
+            forms = [(array.shape, array.dtype) for array in arrays]
+            known = self._known.setdefault(key, _Known(call.kind, forms, {}))
+            known.replays[(*map(identity, made),)] = call.launches
+            self._replay_count += 1
         return handed
 
     def _scratch(self, index: int, nbytes: int, stream: int | None) -> Array:

@@ -28,6 +28,9 @@ class Batch:
     # Whether q, k and v have a batch axis, in place of sequences packed along the token axis.
     dense: bool
     total_queries: int
+    # The largest of `q_lens`, and of `kv_lens`.
+    most_queries: int
+    most_keys: int
     pages: IndexList | None
     device_lengths: Array | None
     masks: list[BlockMask] | None
@@ -36,7 +39,11 @@ class Batch:
 
     @property
     def is_decode(self) -> bool:
-        return bool(self.q_lens.max(initial=0) <= 1)
+        return self.most_queries <= 1
+
+    @property
+    def one_query_each(self) -> bool:
+        return self.most_queries == 1 and self.total_queries == len(self.q_lens)
 
     @property
     def pool_needed(self) -> int:
@@ -81,11 +88,15 @@ def make_batch(
             kv_lens, device_lengths = np.full(len(table), room), lengths
         elif (kv_lens := lengths).max(initial=0) > room:
             raise InvalidInput(f"{op}: expected lengths of at most {room}, which a row holds, got {kv_lens.max()}")
-    _check_total(op, "keys in a sequence", int(kv_lens.max(initial=0)))
-    queries = np.ones(len(kv_lens), np.int32) if q_lens is None else _lengths(op, "q_lens", q_lens)
+    most_keys = int(kv_lens.max(initial=0))
+    _check_total(op, "keys in a sequence", most_keys)
+    if q_lens is None:
+        queries, total, most_queries = np.ones(len(kv_lens), np.int32), len(kv_lens), min(len(kv_lens), 1)
+    else:
+        queries = _lengths(op, "q_lens", q_lens)
+        total, most_queries = int(queries.sum()), int(queries.max(initial=0))
     if len(queries) != len(kv_lens):
         raise InvalidInput(f"{op}: expected q_lens for {len(kv_lens)} sequences, got {len(queries)}")
-    total = int(queries.sum())
     _check_total(op, "queries", total)
     if device_lengths is not None and (mask is not None or kv_positions is not None):
         raise InvalidInput(f"{op}: expected lengths on the host beside a mask or kv_positions, got a device array")
@@ -96,6 +107,8 @@ def make_batch(
         kv_starts,
         dense,
         total,
+        most_queries,
+        most_keys,
         pages,
         device_lengths,
         _masks(op, mask, queries, kv_lens),

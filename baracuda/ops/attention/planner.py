@@ -137,7 +137,7 @@ class Planner:
         pace = calibration.measure_pace(self.device, spec, work.kernels, planned.extent.blocks)
         fixed = self.capacity is not None or work.shared_prefixes > 0
         if not (fixed or self.tight or self.options.batch_invariant):
-            longest = int(batch.kv_lens.max())
+            longest = batch.most_keys
             shortened = tuple(
                 cutting.with_short_blocks(family, step_ms, self.pass_ms, longest, slots)
                 if cutting.needs_short_blocks(spans, family, step_ms, self.pass_ms)

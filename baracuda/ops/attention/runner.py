@@ -92,7 +92,7 @@ class Runner(Plan):
         pool = batch.pool_needed
         exact = None if capacity else (batch.total_queries, 0 if spec.page_size else pool)
         # Estimates count only roughly, or launches would be prepared anew as the keys grow by one.
-        passes = [(*one[:3], self._share(one.ms)) for one in work.passes]
+        passes = [one._replace(ms=self._share(one.ms)) if one.ms else one for one in work.passes]
         signature = (spec, passes, exact, [(array.key, offset) for array, offset in work.lists.copied])
         if signature != self._signature or batch.total_queries > self._smallest[0] or pool > self._smallest[1]:
             self._signature = signature

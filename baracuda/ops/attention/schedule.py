@@ -12,12 +12,16 @@ from . import balance
 from .batch import Batch, starts
 from .cascade import Prefix
 from .family import Family
-from .spec import Options, Spec
+from .spec import UNBOUNDED, Options, Spec
 from .work import FIELD, HEADER, ITEM_FIELDS, TOKEN_BACK, TOKEN_QUERY, TOKEN_SLOT, Extent, Writer
 
 # A bound on the host memory that planning takes.
 MAX_ITEMS = 1 << 22
 _SEQ, _BATCH, _TOKEN_START, _TOKEN_COUNT = (FIELD[name] for name in ("seq", "batch", "token_start", "token_count"))
+# Until its tokens say otherwise, an item has the last query of its sequence.
+_BLANK = {"takes_sinks": 1, "mask_start": -1, "back_min": -1, "back_max": -1}
+_BLANK_ITEM = np.array([[_BLANK.get(name, 0) for name in ITEM_FIELDS]], np.int32)
+_NO_ITEMS, _NO_STEPS = _BLANK_ITEM[:0], np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -40,17 +44,19 @@ def _runs(counts: HostArray) -> tuple[HostArray, HostArray]:
 
 def _segments(batch: Batch, prefixes: Sequence[Prefix]) -> tuple[HostArray, HostArray]:
     """Each sequence and each shared prefix as one uncut item, and the tokens of them all."""
-    q_starts = starts(batch.q_lens)
     tokens = np.zeros((batch.total_queries, 4), np.int32)
     tokens[:, TOKEN_QUERY] = rows = np.arange(batch.total_queries)
-    tokens[:, TOKEN_BACK] = rows - (q_starts + batch.q_lens).repeat(batch.q_lens)
-    own = np.zeros((len(q_starts), len(ITEM_FIELDS)), np.int32)
+    if batch.one_query_each:
+        q_starts, tokens[:, TOKEN_BACK] = rows, -1
+    else:
+        q_starts = starts(batch.q_lens)
+        tokens[:, TOKEN_BACK] = rows - (q_starts + batch.q_lens).repeat(batch.q_lens)
+    own = _BLANK_ITEM.repeat(len(q_starts), axis=0)
     own[:, _SEQ] = np.arange(len(own))
     if batch.dense:
         own[:, _BATCH] = own[:, _SEQ]
     own[:, _TOKEN_START], own[:, _TOKEN_COUNT] = q_starts, batch.q_lens
     own[:, FIELD["kv_start"]], own[:, FIELD["kv_len"]] = batch.kv_starts, batch.kv_lens
-    own[:, FIELD["takes_sinks"]], own[:, FIELD["mask_start"]] = 1, -1
     if batch.kv_positions is not None:
         own[:, FIELD["position_start"]] = starts(batch.kv_lens)
     if not prefixes:
@@ -75,14 +81,21 @@ def _cut_tiles(segments: HostArray, tokens: HostArray, family: Family) -> HostAr
         tiles = segments[segment]
         tiles[:, _TOKEN_START] += place * family.tokens
         tiles[:, _TOKEN_COUNT] = np.minimum(tiles[:, _TOKEN_COUNT] - place * family.tokens, family.tokens)
-    backs, first = tokens[:, TOKEN_BACK], tiles[:, _TOKEN_START]
-    if most == 1:
-        tiles[:, FIELD["back_min"]] = tiles[:, FIELD["back_max"]] = backs.take(first)
-        return tiles
     # A short tile repeats its last token.
-    backs = backs.take(first + np.minimum(np.arange(min(most, family.tokens))[:, None], tiles[:, _TOKEN_COUNT] - 1))
+    within = np.minimum(np.arange(min(most, family.tokens))[:, None], tiles[:, _TOKEN_COUNT] - 1)
+    backs = tokens[:, TOKEN_BACK].take(tiles[:, _TOKEN_START] + within)
     tiles[:, FIELD["back_min"]], tiles[:, FIELD["back_max"]] = backs.min(axis=0), backs.max(axis=0)
     return tiles
+
+
+def _tiles_by_family(segments: HostArray, tokens: HostArray, families: Sequence[Family]) -> list[HostArray]:
+    """A segment goes to the smallest family that holds it in one tile, or else to the largest; an empty one to none."""
+    chosen = np.array([0, *(family.tokens for family in families[:-1])]).searchsorted(segments[:, _TOKEN_COUNT])
+    counts = np.bincount(chosen, minlength=len(families) + 1).tolist()
+    return [
+        _cut_tiles(segments.compress(chosen == place, axis=0), tokens, family) if counts[place] else _NO_ITEMS
+        for place, family in enumerate(families, 1)
+    ]
 
 
 def _key_tiles(tiles: HostArray, family: Family, options: Options) -> tuple[HostArray, HostArray]:
@@ -139,13 +152,10 @@ def _choose_splits(
     return splits
 
 
-def _assign_slots(tokens: HostArray, tiles: HostArray, queries: int) -> HostArray:
+def _assign_slots(tokens: HostArray, tiles: HostArray, batch: Batch) -> HostArray:
     """Give each query whose result comes in parts a run of slots; returns the merges."""
-    tokens[:, TOKEN_SLOT] = -1
-    if len(tokens) == queries and tiles[:, FIELD["splits"]].max(initial=1) == 1:
-        return np.zeros((0, 4), np.int32)
-    tiles = tiles.take(tiles[:, _TOKEN_START].argsort(), axis=0)
-    parts = totals = tiles[:, FIELD["splits"]].repeat(tiles[:, _TOKEN_COUNT])
+    queries, order = batch.total_queries, tiles[:, _TOKEN_START].argsort()
+    parts = totals = tiles[:, FIELD["splits"]][order].repeat(tiles[:, _TOKEN_COUNT][order])
     if len(tokens) == queries:
         rows = merged = (parts > 1).nonzero()[0]
     else:
@@ -154,10 +164,12 @@ def _assign_slots(tokens: HostArray, tiles: HostArray, queries: int) -> HostArra
         merged = np.flatnonzero(totals[query] > 1)
         merged = merged[query[merged].argsort(kind="stable")]
         rows = merged[merged < queries]
-    slots = tokens[:, TOKEN_SLOT]
+    slots, merges = tokens[:, TOKEN_SLOT], np.zeros((len(rows), 4), np.int32)
     slots[merged] = starts(parts[merged])
-    batches = tiles[:, _BATCH].repeat(tiles[:, _TOKEN_COUNT])
-    return np.array([rows, slots[rows], totals[rows], batches[rows]]).T
+    merges[:, 0], merges[:, 1], merges[:, 2] = rows, slots[rows], totals[rows]
+    if batch.dense:
+        merges[:, 3] = rows // batch.most_queries
+    return merges
 
 
 def _workers(spec: Spec, families: Sequence[Family], steps: list[HostArray]) -> int:
@@ -183,31 +195,35 @@ def schedule(
     writer = Writer()
     header = writer.header
     segments, tokens = _segments(batch, prefixes)
-    # A segment goes to the smallest family that holds it in one tile, or else to the largest. Empty ones go to none.
-    chosen = np.array([0, *(family.tokens for family in families[:-1])]).searchsorted(segments[:, _TOKEN_COUNT])
-    counts = np.bincount(chosen, minlength=len(families) + 1).tolist()
-    tile_lists, step_lists = [], []
-    for place, family in enumerate(families, 1):
-        tiles, steps = segments[:0], np.zeros(0, np.int64)
-        if counts[place]:
-            tiles = _cut_tiles(segments.compress(chosen == place, axis=0), tokens, family)
+    # A decode step is planned far more often than any other, and needs no tiles cut.
+    decoding = batch.one_query_each and not prefixes
+    sees_all_keys = decoding and batch.masks is None and options.reach[0] == UNBOUNDED
+    tile_lists = (
+        [segments, *[_NO_ITEMS] * (len(families) - 1)] if decoding else _tiles_by_family(segments, tokens, families)
+    )
+    step_lists = [_NO_STEPS] * len(families)
+    for index, (family, tiles) in enumerate(zip(families, tile_lists, strict=True)):
+        if not len(tiles):
+            continue
+        if sees_all_keys:
+            steps = np.add(batch.kv_lens, family.keys - 1, dtype=np.int64) // family.keys
+        else:
             first, last = _key_tiles(tiles, family, options)
             steps = last - first if batch.masks is None else _add_masks(writer, batch, tiles, family, first, last)
-            order = (-steps).argsort(kind="stable")
-            tiles, steps = tiles.take(order, axis=0), steps[order]
-        tile_lists.append(tiles)
-        step_lists.append(steps)
+        order = (-steps).argsort(kind="stable")
+        tile_lists[index], step_lists[index] = tiles.take(order, axis=0), steps[order]
 
     workers = families[-1].resident
     if families[-1].persistent and len(step_lists[-1]) and batch.device_lengths is None:
         workers = _workers(spec, families, step_lists)
-    blocks, span_lists, item_lists = [], [], []
+    blocks, span_lists, item_lists, in_parts = [], [], [], bool(prefixes)
     for index, (family, items, spans) in enumerate(zip(families, tile_lists, step_lists, strict=True)):
         if len(items):
             resident = workers if family.persistent else family.resident
             splits = _choose_splits(items, spans, family, resident, batch, options)
             if splits.max() > 1:
                 tile, split = _runs(splits)
+                in_parts = True
                 spans = (-(-spans // splits))[tile]
                 order = (-spans).argsort(kind="stable")
                 items, spans = items.take(tile[order], axis=0), spans[order]
@@ -226,14 +242,16 @@ def schedule(
         span_lists.append(spans)
         item_lists.append(items)
 
-    merges = _assign_slots(tokens, np.concatenate(tile_lists), batch.total_queries)
-    slots = int(merges[:, 2].sum())
+    tokens[:, TOKEN_SLOT], merges, slots = -1, np.zeros((0, 4), np.int32), 0
+    if in_parts:
+        merges = _assign_slots(tokens, np.concatenate(tile_lists), batch)
+        slots = int(merges[:, 2].sum())
     if padded_queries > batch.total_queries:
         padding = np.zeros((padded_queries - batch.total_queries, 4), np.int32)
         padding[:, 0] = np.arange(batch.total_queries, padded_queries)
         merges = np.concatenate([merges, padding])
     header[HEADER["tokens"]] = writer.add(tokens)
     header[HEADER["merges"]], header[HEADER["merge_count"]] = writer.add(merges), len(merges)
-    header[HEADER["longest"]] = batch.kv_lens.max(initial=0)
+    header[HEADER["longest"]] = batch.most_keys
     extent = Extent(tuple(blocks), len(merges), slots, writer.size)
     return Schedule(writer, extent, span_lists, item_lists, tokens, merges)

@@ -126,7 +126,7 @@ class AttentionTimeModel:
 def host_passes(planner: Planner, spec: Spec, batch: Batch) -> tuple[list[Pass], int]:
     """Runs of the cpu version's steps, and the queries in a step."""
     score_ms, tile = calibration.host_score_ms(spec), host.QUERY_TILE
-    query_ms = score_ms * min(host.KEY_TILE, int(batch.kv_lens.max(initial=0)))
+    query_ms = score_ms * min(host.KEY_TILE, batch.most_keys)
     while tile > _FEWEST_HOST_QUERIES and 2 * tile * query_ms > planner.pass_ms and not planner.options.batch_invariant:
         tile //= 2
     with planner.naming_errors():
