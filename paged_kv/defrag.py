@@ -35,8 +35,8 @@ def plan_moves(used: np.ndarray, idle: Collection[int], budget: int | None) -> M
     Under a budget the highest pages go first, which lowers the fragmentation most.
     """
     boundary = np.count_nonzero(used)
-    sources = (np.flatnonzero(used[boundary:]) + boundary)[::-1][:budget]
-    holes = np.flatnonzero(~used[:boundary])
+    sources = (used[boundary:].nonzero()[0] + boundary)[::-1][:budget]
+    (holes,) = (~used[:boundary]).nonzero()
     blanks = len(holes)
     if idle:
         occupied = np.isin(holes, np.fromiter(idle, np.int64, len(idle)))

@@ -45,22 +45,21 @@ class Storage(Plan):
         divisors = _fp8_scales(op, spec, num_layers, k_scale=k_scale, v_scale=v_scale)
         _check_binding_limit(op, self.device, spec)
         shape = (spec.num_pages, spec.page_size, spec.num_kv_heads, spec.head_dim)
-        self._pools = self._allocate(2 * num_layers, shape, spec.kv_dtype)
-        self.pages = _by_layer(self._pools)
+        pools = self._allocate(2 * num_layers, shape, spec.kv_dtype)
+        self.pages = _by_layer(pools)
         self.scales: list[tuple[Any, Any]] = [(None, None)] * num_layers
         if spec.kv_dtype == dtypes.I8:
             scale_pools = self._allocate(2 * num_layers, shape[:-1], dtypes.BF16)
             self.scales = _by_layer(scale_pools)
-            self._pools += scale_pools
+            pools += scale_pools
         elif divisors is not None:
             (pool,) = self._allocate(2 * num_layers, (spec.num_kv_heads,), dtypes.F32)
             pool.set(divisors.reshape(pool.shape))
             self.scales = _by_layer([pool])
         self._slots_in_use: Any = None
+        self._page_rows, self._token_rows = ([_rows(pool, paged) for pool in pools] for paged in (True, False))
         if self.device.backend != "cpu":  # so that no fork or roll-back waits for a compiler
-            widths = [
-                _rows(pool, paged).shape[2] * pool.dtype.itemsize for pool in self._pools for paged in (True, False)
-            ]
+            widths = [rows.shape[2] * rows.dtype.itemsize for rows in (*self._page_rows, *self._token_rows)]
             compile_all(self.device, {move_kernel(word_bytes_for(width), False) for width in widths})
         self.device.synchronize()  # the first write may come on any stream
 
@@ -85,17 +84,17 @@ class Storage(Plan):
         return (k * scales[0][..., None], v * scales[1][..., None]) if scales else (k, v)
 
     def copy_pages(self, sources: Int32s, targets: Int32s, *, swap: bool = False) -> None:
-        self._move([_rows(pool, True) for pool in self._pools], sources, targets, swap=swap)
+        self._move(self._page_rows, sources, targets, swap=swap)
 
     def move_tokens(self, sources: Int32s, targets: Int32s) -> None:
-        self._move([_rows(pool, False) for pool in self._pools], sources, targets, in_order=True)
+        self._move(self._token_rows, sources, targets, in_order=True)
 
     def synchronize(self) -> None:
         self.device.synchronize()
 
     def close(self) -> None:
         super().close()
-        self._pools, self.pages, self.scales, self._slots_in_use = [], [], [], None
+        self._page_rows, self._token_rows, self.pages, self.scales, self._slots_in_use = [], [], [], [], None
 
     def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:
         k, v, slots, layer = inputs

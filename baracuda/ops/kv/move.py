@@ -31,7 +31,9 @@ def record_moves(
     """
     if not len(sources):
         return
-    moves = call.input("moves", np.stack([sources, targets], axis=1), (dtypes.I32,))
+    pairs = np.empty((len(sources), 2), np.int32)
+    pairs[:, 0], pairs[:, 1] = sources, targets
+    moves = call.device.upload(pairs, call.stream)
     for source, dest in pools:
         source, dest = source.view(dtypes.U16), dest.view(dtypes.U16)
         if call.on_cpu:
