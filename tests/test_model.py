@@ -71,7 +71,7 @@ def test_rope_options_are_read_from_either_place():
 
 @pytest.mark.parametrize(
     ("dtype", "kv_dtype", "tolerance"),
-    [("bf16", None, 0.05), ("f16", "int8", 0.05), ("f32", "fp8", 0.2), ("f32", "f16", 0.01)],
+    [("bf16", "int8", 0.05), ("f16", "fp8", 0.2), ("f32", "f16", 0.01)],
 )
 def test_narrow_types_stay_near_float32(tmp_path, device, dtype, kv_dtype, tolerance):
     exact = models.logits(models.Model.load(write_checkpoint(tmp_path), device="cpu"), IDS)
@@ -144,6 +144,8 @@ def slice_folder(request, tmp_path_factory):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
 def test_real_weights_give_transformers_logits(slice_folder, device, dtype, tolerance):
+    if device.limits.software:
+        pytest.skip("slow on a software adapter, where the whole model is tested instead")
     model, expected = (
         models.Model.load(slice_folder, device=device, dtype=dtype),
         np.load(slice_folder / "expected.npz"),

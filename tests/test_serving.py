@@ -39,7 +39,7 @@ def alone(model, prompt, **options):
 
 
 def test_200_requests_through_a_small_pool(model, host_model):
-    rng, engine = np.random.default_rng(0), small_engine(model)
+    rng, engine = np.random.default_rng(0), small_engine(model, cache_tokens=320, max_running=16, max_step_tokens=96)
     prefixes = [[], *rng.integers(0, 256, (2, 24)).tolist()]
     limits = rng.integers(1, 14, 200).tolist()
     requests = [
