@@ -18,6 +18,7 @@ from .calls import check
 _SCALAR_CODES = {"i32": "i4x", "u32": "I4x", "f32": "f4x", "index": "q"}
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _TENSOR_MAP_BYTES = 128
+_MAX_COORDINATE = 2**31
 
 
 def _code(argument: Argument) -> str:
@@ -28,6 +29,8 @@ def _code(argument: Argument) -> str:
 
 def _tensor_map(array: Array, box: tuple[int, ...]) -> bytes:
     size = array.dtype.itemsize
+    if max(array.shape) > _MAX_COORDINATE:
+        raise Unsupported(f"the copy engine reaches {_MAX_COORDINATE * size} bytes along an axis, got {array!r}")
     kinds = driver.CUtensorMapDataType
     kind = getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")
     # An axis of one element may have any stride, but the driver wants a multiple of 16 bytes.

@@ -1,6 +1,5 @@
 """The CUDA attention kernels, and their tile sizes for a problem and a card."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ from ... import dtypes
 from ...backends import Limits
 from ...errors import Unsupported
 from ...kernel import Kernel, TensorMap
+from . import boxes
 from .family import Family, arguments, constants, heads_in_tile, merge_arguments
 from .spec import Spec
 
@@ -103,9 +103,9 @@ def _mma(spec: Spec, limits: Limits, rows: int, keys: int, stages: int, most_blo
 
 
 def _mma_for_few_rows(spec: Spec, limits: Limits, rows: int) -> Family | None:
-    # A stage of about 32 KiB keeps enough loads in flight, whatever the width of a row.
-    keys = 128 if max(spec.head_dim, spec.v_head_dim) * spec.kv_dtype.itemsize <= 128 and rows == 16 else 64
-    return next(filter(None, (_mma(spec, limits, rows, keys, stages) for stages in (2, 1))), None)
+    # Short rows leave room for a third block, which keeps enough loads in flight.
+    short = max(spec.head_dim, spec.v_head_dim) * spec.kv_dtype.itemsize <= 128 and rows == 16
+    return next(filter(None, (_mma(spec, limits, rows, 64, stages, 3 if short else 2) for stages in (2, 1))), None)
 
 
 def _mma_for_many_rows(spec: Spec, limits: Limits) -> Family | None:
@@ -117,17 +117,15 @@ def _mma_for_many_rows(spec: Spec, limits: Limits) -> Family | None:
 def _hopper(spec: Spec, limits: Limits) -> Family | None:
     if limits.arch != 90 or spec.kv_dtype.itemsize != 2 or max(spec.head_dim, spec.v_head_dim) > 256:
         return None
-    # The copy engine writes whole swizzle patterns of 8 rows.
-    box = math.gcd(spec.page_size, 32) if spec.page_size % 8 == 0 else 0
-    maps = [TensorMap(f"{name}_map", (1, box or 1, 1, 64)) for name in "kv"]
+    loads = {"box": boxes.box_keys(spec), "whole_rows": boxes.takes_whole_rows(spec)}
     padded_dim = _round_up(spec.head_dim, 64)
     shapes = [(128, 2, 2), (128, 1, 2)] if spec.v_head_dim <= 128 else []
     for keys, q_stages, stages in (*shapes, (64, 2, 2), (64, 1, 2)):
         tile = _tile(spec, 128, keys, 256, 64)
         facts = 4 * (128 + tile.rows * _ROW_BYTES + _tile_facts_bytes(spec, keys)) + 256
         shared_bytes = 2 * (q_stages * tile.rows * padded_dim + stages * keys * (padded_dim + tile.columns)) + facts
-        shape = {"slice": 32, "q_stages": q_stages, "stages": stages, "box": box}
-        if family := _family("hopper", spec, limits, tile, shared_bytes, 1, maps, **shape):
+        shape = {"slice": 32, "q_stages": q_stages, "stages": stages, **loads}
+        if family := _family("hopper", spec, limits, tile, shared_bytes, 1, boxes.tensor_maps(spec), **shape):
             return family
     return None
 

@@ -8,7 +8,7 @@ from typing import Any
 from ...backends import Array, Limits
 from ...errors import InvalidInput, Unsupported
 from ...kernel import Kernel
-from . import cuda_families, wgsl_families
+from . import boxes, cuda_families, wgsl_families
 from .family import Family
 from .operands import Operands
 from .spec import Options, Spec
@@ -72,8 +72,7 @@ def shared_values(spec: Spec, options: Options, operands: Operands, work: Array,
         if paged is not None:
             values |= {name: paged, **_stride_values(name, "page", paged)}
     for name, array in stored.items():
-        # A tensor map cannot be empty. With no keys every load is out of bounds, so any memory will do.
-        values[f"{name}_map"] = array if array.size else work[:4].view(array.dtype)[None, None, None]
+        values[f"{name}_map"] = boxes.mapped_view(spec, array, work) if work.device.limits.arch == 90 else None
     for name, optional in (
         ("lse", operands.lse),
         ("sinks", operands.sinks),
