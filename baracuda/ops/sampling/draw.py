@@ -19,9 +19,9 @@ _THREADS = 256
 # The order of a row's sums follows from this, so it must not depend on the batch.
 _ROW_THREADS = {"cuda": 512, "wgpu": 256}
 # The tokens of a block in the kernels that spread a row over the device.
-_SPAN = {"cuda": 4096, "wgpu": 8192}
+_SPAN = {"cuda": 2048, "wgpu": 8192}
 # What `cut` leaves for a row: its peak, its floor, and the kept mass or the one kept token.
-_CUT_WORDS = 4
+CUT_WORDS = 4
 
 
 class Kernels(NamedTuple):
@@ -102,7 +102,7 @@ def record_filter(call: Call, logits: Array, chosen: Settings, joint: bool, from
         return probs
     launcher = _Launcher(call, logits, chosen, joint, from_probs)
     probs = call.output("out", out, logits.shape, F32)
-    cuts = call.scratch((len(logits), _CUT_WORDS), U32)
+    cuts = call.scratch((len(logits), CUT_WORDS), U32)
     for part in rows.row_ranges(call, launcher.logits, probs):
         launcher.launch(launcher.kernels.summarise, part, launcher.spans)
         launcher.launch(launcher.kernels.cut, part, 1, cuts=cuts)

@@ -110,7 +110,8 @@ class SamplingPlan(_RowPlan):
         self.update(**filters)
         if self.device.backend != "cpu":
             kernels = draw.kernels(self.device.backend, self._dtype, in_quads(self._vocabulary), self._from_probs)
-            self._prepare(kernels, draw.summary_shape(self._max_rows, self._vocabulary))
+            summary = draw.summary_shape(self._max_rows, self._vocabulary)
+            self._prepare(kernels, summary, (self._max_rows, draw.CUT_WORDS))
 
     def can_implement(self, logits: Any) -> bool:
         return self._accepts((logits, 0, 0), (None,))
