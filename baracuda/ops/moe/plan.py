@@ -14,8 +14,6 @@ FAMILIES = ("gemv", "tiled", "mma", "wgmma")
 # A stage of the tensor-core kernels holds 64 values of K for each column and token.
 _STAGE_DEPTH = 64
 _LINE_BYTES = 128
-# CUDA takes this much of a multiprocessor's shared memory for each block.
-_BLOCK_OVERHEAD = 1024
 # (tokens, columns) for more than 64 rows of one matrix.
 _WGMMA_TILES = ((64, 64), (128, 64), (128, 128), (96, 256), (128, 256))
 
@@ -32,7 +30,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block computes `tokens` x `columns`; `split` blocks divide K; `resident` blocks share a multiprocessor."""
+    """A block computes `tokens` x `columns`; `split` blocks divide K."""
 
     family: str
     tokens: int
@@ -40,7 +38,6 @@ class Tiling:
     threads: int
     stages: int = 0
     split: int = 1
-    resident: int = 1
 
 
 def families(form: Form, size: Size, limits: Limits) -> tuple[str, ...]:
@@ -74,7 +71,7 @@ def grid(form: Form, size: Size, tiling: Tiling, limits: Limits) -> int:
     tiles = down * -(-size.n // tiling.columns)
     if tiling.family == "wgmma" and tiling.split == 1:
         # No more blocks than the rounds need, so that all end together.
-        slots = limits.multiprocessors * tiling.resident
+        slots = limits.multiprocessors
         return min(tiles, slots) if form.routed else -(-tiles // -(-tiles // slots))
     return tiles * tiling.split
 
@@ -125,7 +122,7 @@ def _wgmma(form: Form, size: Size, limits: Limits) -> Tiling:
     if form.routed and needed > 64:
         return _with_stages(Tiling("wgmma", 160, 256, 384), limits)
     if form.routed:
-        return _with_stages(Tiling("wgmma", _fit(needed, (32, 64)), 64, 256, resident=2), limits)
+        return _with_stages(Tiling("wgmma", _fit(needed, (32, 64)), 64, 256), limits)
     return min(linear_tilings(size.rows, limits), key=lambda tiling: _microseconds(size, tiling, limits))
 
 
@@ -154,8 +151,7 @@ def _microseconds(size: Size, tiling: Tiling, limits: Limits) -> float:
 
 def _with_stages(tiling: Tiling, limits: Limits) -> Tiling:
     """As many stages as fit."""
-    room = (limits.shared_bytes + _BLOCK_OVERHEAD) // tiling.resident - _BLOCK_OVERHEAD
-    stages = (room - _turning_bytes(tiling)) // _stage_bytes(tiling)
+    stages = (limits.shared_bytes - _turning_bytes(tiling)) // _stage_bytes(tiling)
     return replace(tiling, stages=stages)
 
 
@@ -199,7 +195,6 @@ def product_kernel(form: Form, tiling: Tiling) -> Kernel:
         _arguments(form, tiling),
         threads=tiling.threads,
         shared_bytes=tiling.stages * _stage_bytes(tiling) + _turning_bytes(tiling),
-        min_blocks=tiling.resident,
         cluster=tiling.split,
         overlaps_previous=tiling.family in ("gemv", "wgmma"),
         form=form,
