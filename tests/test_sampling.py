@@ -144,7 +144,7 @@ def test_bad_rows_give_minus_one(device):
 def test_all_mass_on_the_last_id(device):
     probs = np.zeros((8, 32_001), np.float32)
     probs[:, -1] = 1
-    seeds = [0, 1, -1, 2**63 - 1, -(2**63), 2**32, 2**32 - 1, 12345]
+    seeds = [0, 1, -1, 2**63 - 1, -(2**63), 2**32, 2**32 - 1, 2**64 - 2]
     assert (bc.sample_probs(probs, top_k=2**30, top_p=1, seed=seeds, step=2**63 - 1, device=device) == 32_000).all()
 
 

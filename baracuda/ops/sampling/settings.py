@@ -70,6 +70,9 @@ def validate(call: Call, rows: int, name: str, value: Any) -> Setting:
         return rule.off
     if type(value) is int or (type(value) is float and rule.dtype == F32):
         return _checked_number(call, name, value)
+    if name == "seed" and isinstance(value, list | tuple) and all(type(x) is int for x in value):
+        # NumPy makes floats of a list with numbers on both sides of 2**63.
+        value = np.array([_checked_number(call, name, x) % 2**64 for x in value], U64)
     array = call.view(name, value)
     if array.shape not in ((), (1,), (rows,)):
         raise call.error(f"expected {name} to be a scalar or one value for each of {rows} rows, got {array.shape}")
