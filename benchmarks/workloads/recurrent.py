@@ -30,8 +30,9 @@ def gdn_case(device_name: str, seqs: int, tokens: int, heads: int = 32, dim: int
         for seq, head in ((0, heads - 1), (seqs - 1, 0)):
             for first in {0, max(tokens - _CHECKED_TOKENS, 0)}:
                 span = np.arange(first, min(first + _CHECKED_TOKENS, tokens))
-                arguments = [x.rows(seq, span, head)[None, :, None] for x in inputs]
-                want, last = bc.reference.gated_delta_rule(*arguments, start.rows(seq, head)[None, None], scale)
+                q1, k1, v1, g1, beta1 = (x.rows(seq, span, head)[None, :, None] for x in inputs)
+                state1 = start.rows(seq, head)[None, None]
+                want, last = bc.reference.gated_delta_rule(q1, k1, v1, g1, beta1, state1, scale)
                 settled = _CHECKED_TOKENS // 2 if first else 0
                 expect_close(out[seq, span[settled:], head], want[0, settled:, 0], 0.02)
                 if span[-1] == tokens - 1:
