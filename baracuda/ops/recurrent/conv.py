@@ -117,7 +117,8 @@ class _Convolution:
         pitch = tokens if flat else run * ceil_div(tokens, run)
         reads, writes = self.reads, {"y": self.y}
         scalars = {**self.sizes, "rows": batch * channels, "pitch": pitch}
-        with_edges = self.on_cuda and not sequences.packed and pitch % run == 0 and self.width <= run
+        can_take_edges = self.on_cuda and not sequences.packed and pitch % run == 0 and self.width <= run
+        with_edges = can_take_edges and tokens <= plan.ONE_LAUNCH_UP_TO
         if with_edges:
             reads, writes = reads | sequences.arrays, writes | {"state": self.states.array}
             scalars |= {**next(sequences.arguments(self.call)), "update": int(self.states.update)}

@@ -15,6 +15,8 @@ CHUNKED_FROM = 24
 RECORD_WARPS = 12
 # The threads of delta_step that it holds.
 STEP_THREADS = 512
+# For longer rows a second launch costs less than having every thread of conv_tokens test for the edge.
+ONE_LAUNCH_UP_TO = 512
 
 
 class DeltaTiles(NamedTuple):
