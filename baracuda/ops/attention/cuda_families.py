@@ -42,6 +42,10 @@ def _tile_facts_bytes(spec: Spec, keys: int) -> int:
     return 80 + 4 * keys * ((spec.k_token_scales is not None) + (spec.v_token_scales is not None) + spec.positions)
 
 
+def _warp_results_bytes(tile: _Tile) -> int:
+    return 16 * tile.rows * (tile.columns + 10)
+
+
 def _family(
     name: str,
     spec: Spec,
@@ -84,8 +88,7 @@ def _family(
 
 def _plain(spec: Spec, limits: Limits, rows: int) -> Family | None:
     tile = _tile(spec, rows, keys=128, most_columns=128, column_unit=128)
-    # The warps' sums are as large as anything that shares their room, but for the widest queries.
-    shared_bytes = rows * (_ROW_BYTES + 32 + 4 * max(4 * 128, spec.head_dim + 128))
+    shared_bytes = rows * _ROW_BYTES + max(4 * rows * (spec.head_dim + tile.keys), _warp_results_bytes(tile))
     return _family("plain", spec, limits, tile, shared_bytes, most_blocks=4 if rows <= 4 else 2)
 
 
@@ -94,7 +97,7 @@ def _mma(spec: Spec, limits: Limits, rows: int, keys: int, stages: int, most_blo
     tile, padded_dim = _tile(spec, rows, keys, 256, 32 // size), _round_up(spec.head_dim, 32 // size)
     own_keys = rows <= 32
     ring = stages * keys * (_round_up(size * padded_dim, 128) + _round_up(size * tile.columns, 128))
-    joining = 4 * rows * (4 * tile.columns + 16) if own_keys else 0
+    joining = _warp_results_bytes(tile) if own_keys else 0
     shared_bytes = (
         rows * (_ROW_BYTES + 2 * padded_dim + 16) + stages * _tile_facts_bytes(spec, keys) + max(ring, joining)
     )
