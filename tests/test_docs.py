@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from prerequisites import require_module
 
+import baracuda as bc
+
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 
@@ -26,11 +28,12 @@ def anchors(path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page).strip()])
-def test_examples_run(page, wgpu, monkeypatch, tmp_path):
+def test_examples_run(page, request, monkeypatch, tmp_path):
     code = examples(page)
     for library in re.findall(r"^(?:import|from) (torch|transformers)\b", code, re.M):
         require_module(library)
-    monkeypatch.setenv("BARACUDA_DEVICE", wgpu.name)
+    if ".capture(" in code and bc.device().backend == "cpu":
+        monkeypatch.setenv("BARACUDA_DEVICE", request.getfixturevalue("wgpu").name)
     monkeypatch.chdir(tmp_path)
     exec(compile(code, PAGES[page], "exec"), {"__name__": "__main__"})
 

@@ -17,7 +17,7 @@ PIP = [sys.executable, "-m", "pip"]
 
 
 def run(*command, status=0, **options):
-    variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "BARACUDA_DEVICE")}
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "BARACUDA"))}
     variables |= options.pop("env", {})
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == status, done.stdout + done.stderr

@@ -1,4 +1,4 @@
-"""The conformance cases on other kinds of WebGPU adapter. Each kind compiles anew, so the cases are dealt among them."""
+"""The conformance cases on other kinds of WebGPU adapter. Each compiles anew, so the cases are dealt among them."""
 
 import os
 import subprocess

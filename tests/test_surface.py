@@ -9,6 +9,8 @@ import inspect
 import re
 from pathlib import Path
 
+import numpy as np
+
 import baracuda as bc
 
 MODULES = ("", ".dense", ".expr", ".masks", ".models", ".reference")
@@ -51,6 +53,12 @@ def surface():
 
 def test_the_surface_is_the_pinned_one():
     assert list(surface()) == Path(__file__).with_name("surface.txt").read_text("utf-8").splitlines(), __doc__
+
+
+def test_seeds_keep_their_meaning(device):
+    flat = np.zeros((3, 1000), np.float32)
+    assert bc.sample(flat, seed=42, step=7, device=device).tolist() == [781, 157, 860]
+    assert bc.sample(flat, seed=[1, 2, 2**40], step=2**33, device=device).tolist() == [659, 393, 604]
 
 
 def test_each_op_has_a_reference():
