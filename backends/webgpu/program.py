@@ -15,6 +15,8 @@ from ..signature import Buffer, KernelSource, Scalar
 from .memory import OFFSET_MASK, Block
 
 ARGUMENT_BYTES = 256
+# The block serial, offset and size of a binding.
+RANGE = struct.Struct("3Q")
 _BINDING_ALIGNMENT = 256
 _MAX_GROUPS = 65535
 # A flat grid beyond one axis is folded into rows this long; see flat_group in lib/types.wgsl.j2.
@@ -25,8 +27,8 @@ _SCALAR_CODES = {"i32": "i", "u32": "I", "f32": "f", "index": "I"}
 
 class Dispatch(NamedTuple):
     program: "WebGpuProgram"
-    # (block serial, offset, size) for each binding: the key of the bind group.
-    ranges: tuple[tuple[int, int, int], ...]
+    # A RANGE for each binding. It is the key of the bind group, and bytes remember their hash.
+    ranges: bytes
     arguments: bytes
     groups: tuple[int, ...]
     # The part that it takes of the time that one submit may take; 0 if that is not known.
@@ -70,7 +72,7 @@ class WebGpuProgram:
             raise Error(f"{source.name}: wgpu could not compile it:\n{error}") from error
         # Writable bindings may not share a buffer with read-only ones, so each has a dummy of its own.
         self._dummies: dict[str, Block] = {}
-        self.bind_groups: dict[tuple[tuple[int, int, int], ...], Any] = {}
+        self.bind_groups: dict[bytes, Any] = {}
 
     def prepare(self, grid: Grid, values: Mapping[str, Any]) -> Dispatch:
         groups = grid if isinstance(grid, tuple) else (grid,) if grid <= _MAX_GROUPS else (_FOLD, -(-grid // _FOLD))
@@ -79,19 +81,19 @@ class WebGpuProgram:
         ranges, fields = [], []
         for buffer in self._buffers:
             bound, first = self._range(buffer, values[buffer.name])
-            ranges.append(bound)
+            ranges.append(RANGE.pack(*bound))
             fields.append(first)
         for scalar in self._scalars:
             value = values[scalar.name]
             fields.append(int(value) & 0xFFFFFFFF if scalar.type == "index" else value)
-        return Dispatch(self, tuple(ranges), self._packing.pack(*fields), (*map(int, groups), 1, 1)[:3])
+        return Dispatch(self, b"".join(ranges), self._packing.pack(*fields), (*map(int, groups), 1, 1)[:3])
 
-    def bind_group(self, ranges: tuple[tuple[int, int, int], ...]) -> Any:
+    def bind_group(self, ranges: bytes) -> Any:
         """Make and cache the bind group for these ranges."""
         if len(self.bind_groups) >= _MAX_BIND_GROUPS:
             self.drop_bind_group(next(iter(self.bind_groups)))
         resources = [{"buffer": self._uniforms, "offset": 0, "size": ARGUMENT_BYTES}]
-        for buffer, (serial, offset, size) in zip(self._buffers, ranges, strict=True):
+        for buffer, (serial, offset, size) in zip(self._buffers, RANGE.iter_unpack(ranges), strict=True):
             if not serial and buffer.name not in self._dummies:
                 self._dummies[buffer.name] = Block(self._gpu, size)
             block = self._blocks[serial] if serial else self._dummies[buffer.name]
@@ -102,9 +104,9 @@ class WebGpuProgram:
         group = self.bind_groups[ranges] = self._gpu.create_bind_group(layout=self._layout, entries=entries)
         return group
 
-    def drop_bind_group(self, ranges: tuple[tuple[int, int, int], ...]) -> None:
+    def drop_bind_group(self, ranges: bytes) -> None:
         del self.bind_groups[ranges]
-        for serial, _, _ in ranges:
+        for serial, _, _ in RANGE.iter_unpack(ranges):
             if serial in self._blocks:
                 self._blocks[serial].bound_in.discard((self, ranges))
 

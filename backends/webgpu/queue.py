@@ -9,10 +9,12 @@ import wgpu
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from .memory import Block
-from .program import ARGUMENT_BYTES, Dispatch
+from .program import ARGUMENT_BYTES, RANGE, Dispatch
 
-# In a long batch, submitting this often lets the GPU work while the host records.
-_DISPATCHES_A_SUBMIT = 256
+# A long batch is submitted in parts, so that the GPU works while the host records. It idles during the first, so
+# the parts start short and double.
+_FIRST_PART = 64
+_LONGEST_PART = 256
 _ARGUMENT_SLOTS = 4096
 
 
@@ -26,18 +28,20 @@ class Queue:
         self._pending: list[Dispatch] = []
         self._pending_serials: set[int] = set()
         self._scanned = 0
+        self._part = _FIRST_PART
         self.open_batches = 0
         self.submits = 0
 
     def add(self, dispatches: Sequence[Dispatch]) -> None:
         self._pending += dispatches
-        if not self.open_batches or len(self._pending) >= _DISPATCHES_A_SUBMIT:
+        if not self.open_batches or len(self._pending) >= self._part:
+            self._part = min(2 * self._part, _LONGEST_PART) if self.open_batches else _FIRST_PART
             self.flush()
 
     def is_pending(self, block: Block) -> bool:
         """Whether a dispatch that is not yet submitted names this buffer."""
         for dispatch in self._pending[self._scanned :]:
-            self._pending_serials.update(serial for serial, _, _ in dispatch.ranges)
+            self._pending_serials.update(serial for serial, _, _ in RANGE.iter_unpack(dispatch.ranges))
         self._scanned = len(self._pending)
         return block.serial in self._pending_serials
 
@@ -58,15 +62,16 @@ class Queue:
         compute = encoder.begin_compute_pass()
         native, offsets = compute._internal, self._offsets
         slots: dict[bytes, int] = {}
-        current = None
+        set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
+        dispatch, current = lib.wgpuComputePassEncoderDispatchWorkgroups, None
         for program, ranges, arguments, (x, y, z), _ in dispatches:
             if program is not current:
-                lib.wgpuComputePassEncoderSetPipeline(native, program.pipeline._internal)
+                set_pipeline(native, program.pipeline._internal)
                 current = program
             group = program.bind_groups.get(ranges) or program.bind_group(ranges)
             slot = slots.setdefault(arguments, len(slots))
-            lib.wgpuComputePassEncoderSetBindGroup(native, 0, group._internal, 1, offsets[slot])
-            lib.wgpuComputePassEncoderDispatchWorkgroups(native, x, y, z)
+            set_group(native, 0, group._internal, 1, offsets[slot])
+            dispatch(native, x, y, z)
         compute.end()
         commands = encoder.finish()
         self._gpu.queue.write_buffer(self.uniforms, 0, b"".join(slots))
