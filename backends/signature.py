@@ -48,3 +48,4 @@ class KernelSource:
     threads: int
     shared_bytes: int
     overlaps_previous: bool
+    stays_in_bounds: bool = False

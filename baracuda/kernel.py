@@ -19,7 +19,8 @@ class Kernel:
 
     `shared_bytes` is CUDA's dynamic shared memory; `min_blocks` is the blocks a multiprocessor must hold, which
     bounds registers. A kernel that `overlaps_previous` may start before the launch ahead of it has ended, so it
-    must call `wait_for_previous_kernel()` before it touches what that one writes.
+    must call `wait_for_previous_kernel()` before it touches what that one writes. A WGSL kernel that
+    `stays_in_bounds` of its workgroup and private arrays, whatever its buffers hold, may run without checks on them.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Kernel:
         min_blocks: int = 1,
         cluster: int = 1,
         overlaps_previous: bool = False,
+        stays_in_bounds: bool = False,
         **constants: Any,
     ) -> None:
         self.template = template
@@ -41,6 +43,7 @@ class Kernel:
         self.threads = threads
         self._shared_bytes = shared_bytes
         self._overlaps_previous = overlaps_previous
+        self._stays_in_bounds = stays_in_bounds
         self._context = dict(constants, threads=threads, min_blocks=min_blocks, cluster=cluster)
         self._programs: dict[tuple[Device, frozenset[str]], Program] = {}
 
@@ -64,7 +67,13 @@ class Kernel:
         )
         text = shaders.render(limits.backend, self.template, context)
         return KernelSource(
-            self.name, text, tuple(arguments), self.threads, self._shared_bytes, self._overlaps_previous
+            self.name,
+            text,
+            tuple(arguments),
+            self.threads,
+            self._shared_bytes,
+            self._overlaps_previous,
+            self._stays_in_bounds,
         )
 
     def program(self, device: Device, aliased: frozenset[str] = frozenset()) -> Program:

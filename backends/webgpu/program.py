@@ -35,13 +35,15 @@ class Dispatch(NamedTuple):
     share: float = 0.0
 
 
-def _shader_module(gpu: Any, text: str) -> Any:
-    """With bounds checks, but without the counter that wgpu adds to every loop, which stops drivers unrolling it."""
-    code = native.new_struct_p("WGPUShaderSourceWGSL *", code=native.to_c_string_view(text))
+def _shader_module(gpu: Any, source: KernelSource) -> Any:
+    """Without the counter that wgpu adds to every loop, which stops drivers unrolling it."""
+    code = native.new_struct_p("WGPUShaderSourceWGSL *", code=native.to_c_string_view(source.text))
     code.chain.sType = native.lib.WGPUSType_ShaderSourceWGSL
     chain, label = native.ffi.cast("WGPUChainedStruct *", code), native.to_c_string_view("")
     descriptor = native.new_struct_p("WGPUShaderModuleDescriptor *", nextInChain=chain, label=label)
-    checks = native.lib.WGPUShaderRuntimeChecks_BoundsChecks
+    # Only on Vulkan does the driver still guard the buffers when wgpu's bounds checks are off.
+    unchecked = source.stays_in_bounds and gpu.adapter.info["backend_type"] == "Vulkan"
+    checks = native.lib.WGPUShaderRuntimeChecks_None if unchecked else native.lib.WGPUShaderRuntimeChecks_BoundsChecks
     return native.GPUShaderModule(
         "", native.libf.wgpuDeviceCreateShaderModuleTrusted(gpu._internal, descriptor, checks), gpu
     )
@@ -66,7 +68,7 @@ class WebGpuProgram:
             self._layout = gpu.create_bind_group_layout(entries=entries)
             self.pipeline = gpu.create_compute_pipeline(
                 layout=gpu.create_pipeline_layout(bind_group_layouts=[self._layout]),
-                compute={"module": _shader_module(gpu, source.text), "entry_point": "main"},
+                compute={"module": _shader_module(gpu, source), "entry_point": "main"},
             )
         except wgpu.GPUError as error:
             raise Error(f"{source.name}: wgpu could not compile it:\n{error}") from error
