@@ -22,8 +22,9 @@ class DecodeTile:
     k_lanes: int
     # The loads that a thread has in flight.
     loads: int
-    v_when: int = 2
+    v_when: int = 1
     k_when: int = 2
+    i8: int = 2
 
     template = "attention/decode"
     parts = 1
@@ -31,6 +32,10 @@ class DecodeTile:
     @property
     def threads(self) -> int:
         return self.keys
+
+    @property
+    def quads_a_thread(self) -> int:
+        return self.rows // 4
 
     @property
     def v_lanes(self) -> int:
@@ -85,6 +90,10 @@ class PrefillTile:
         return self.down * self.across
 
     @property
+    def quads_a_thread(self) -> int:
+        return self.rows // (4 * self.down)
+
+    @property
     def parts(self) -> int:
         """V's columns are cut into so many parts, each with a workgroup that works out the scores again."""
         return -(-self.spec.v_head_dim // (8 * self.across))
@@ -112,3 +121,6 @@ class PrefillTile:
     def passes_a_step(self) -> int:
         slices = -(-self.spec.head_dim // self.depth) + self.keys // self.slice
         return 8 + 2 * slices + self.spec.head_dim // (4 * self.k_unroll) + self.across + self.keys // self.v_unroll
+
+
+Tile = DecodeTile | PrefillTile
