@@ -104,7 +104,7 @@ class Array:
 
     def reshape(self, *shape: Any) -> Array:
         """A view of another shape. It never copies: strides that cannot give the shape are refused."""
-        wanted = shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape
+        wanted: Any = shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape
         # NumPy works out the strides on a stand-in whose elements are never read.
         stand_in = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), self.shape, self.strides)
         try:

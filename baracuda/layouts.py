@@ -35,7 +35,8 @@ def lives_on_device(value: object) -> bool:
 
 def whole_number(op: str, name: str, value: Any, minimum: int = 0) -> int:
     """`value` as an int of at least `minimum`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) or value < minimum:
+    is_integer = not isinstance(value, bool) and hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0
+    if not is_integer or value < minimum:
         raise InvalidInput(f"{op}: expected {name} to be an integer >= {minimum}, got {value!r}")
     return operator.index(value)
 

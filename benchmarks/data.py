@@ -41,7 +41,7 @@ class Random:
         """The values as they were made, whatever has happened to `.array` since."""
         size = math.prod(self.shape)
         repeated = np.tile(self._period.view(np.uint8), -(-size // len(self._period)))
-        return repeated.view(self.dtype)[:size].reshape(self.shape)
+        return np.reshape(repeated.view(self.dtype)[:size], self.shape)
 
     def rows(self, *index: ArrayLike) -> NDArray[np.float64]:
         """`self.numpy()[index]` in float64, for integer (array) indices on the leading axes."""
@@ -74,7 +74,7 @@ def to_numpy(result: Any) -> NDArray[Any]:
     import torch
 
     if result.dtype == torch.bfloat16:
-        return np.asarray(result.view(torch.int16).cpu().numpy()).view(ml_dtypes.bfloat16)
+        return np.asarray(result.view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16))
     return np.asarray(result.cpu().numpy())
 
 

@@ -35,8 +35,8 @@ def _arguments(device: Device, data: Data, form: Any) -> tuple[list[Any], dict[s
 
 
 def dense(device: Device, data: Data, **extra: Any) -> Any:
-    qkv, options = _arguments(device, data, "dense")
-    return ops.attention(*qkv, **options, **extra)
+    (q, k, v), options = _arguments(device, data, "dense")
+    return ops.attention(q, k, v, **options, **extra)
 
 
 def ragged(device: Device, data: Data, **extra: Any) -> Any:

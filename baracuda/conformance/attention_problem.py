@@ -71,11 +71,12 @@ class Data:
     def arranged(self, form: Literal["paged", "ragged", "dense"]) -> dict[str, Any]:
         """k, v and any scales, as this way of addressing keys takes them."""
         problem, arrays = self.problem, dict(self._by_slot)
-        slots = {
+        slots_of: dict[str, Callable[[], HostArray]] = {
             "paged": lambda: np.arange(len(arrays["k"])).reshape(-1, problem.page_size),
             "ragged": lambda: np.concatenate(self._slots),
             "dense": lambda: np.stack(self._slots),
-        }[form]()
+        }
+        slots = slots_of[form]()
         for name, values in arrays.items():
             if np.ndim(values) > 1:
                 taken = values[slots]

@@ -14,7 +14,7 @@ _THREADS = 256
 @functools.cache
 def _kernel(source: DType, dest: DType, rank: int) -> Kernel:
     fields = [f"{name}{axis}" for axis in range(rank) for name in ("extent", "source_stride", "dest_stride")]
-    arguments = [
+    arguments: list[Buffer | Scalar] = [
         Buffer("source", source),
         # Narrow elements share a word, and a strided view may own only a part of it.
         Buffer("dest", dest, write=True, word="atomic<u32>" if dest.itemsize < 4 else None),

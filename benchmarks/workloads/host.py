@@ -39,11 +39,12 @@ def run_case(problem: Problem, torch_tensors: bool = False) -> Case:
 def plan_case(problem: Problem) -> Case:
     """Validating the page table counts, since FlashInfer's `plan` takes the same three arrays."""
     inputs = Inputs(problem)
-    synchronize = inputs.device.synchronize
+    synchronize, page_size = inputs.device.synchronize, problem.page_size
+    assert page_size
 
     def ours() -> float:
         plan = inputs.plan()
-        us = host_us(lambda: plan.update(bc.PageTable.from_csr(*problem.csr, problem.page_size)), synchronize, 10)
+        us = host_us(lambda: plan.update(bc.PageTable.from_csr(*problem.csr, page_size)), synchronize, 10)
         inputs.check(to_numpy(inputs.bind(plan)()))
         return us
 
@@ -71,6 +72,7 @@ def first_call_case(device: str, q_len: int) -> Case:
 def _first_call_us(device: str, q_len: int) -> float:
     """From inputs on an open device to the result on the host."""
     inputs = Inputs(batch(8, q_len, 1024, device=device))
+    assert inputs.problem.page_size
     table, results = bc.PageTable.from_csr(*inputs.problem.csr, inputs.problem.page_size), []
     arguments = inputs.q.array, inputs.k.array, inputs.v.array, table, inputs.problem.q_lens
     us = wall_us(lambda: results.append(bc.paged_attention(*arguments, causal=True).numpy()))

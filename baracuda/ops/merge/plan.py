@@ -30,7 +30,7 @@ def _geometry(dtype: DType, width: int) -> tuple[int, int]:
 
 @functools.cache
 def _kernel(dtype: DType, vector: int, lanes: int, counted: bool) -> Kernel:
-    arguments = [
+    arguments: list[Buffer | Scalar] = [
         *(Buffer(name, dtype) for name in ("first", "rest")),
         *(Buffer(name, F32) for name in ("first_lse", "rest_lse")),
         Buffer("live", dtypes.I32),

@@ -20,7 +20,7 @@ def argsort(x: ArrayLike, descending: bool = False) -> NDArray[np.int32]:
         return np.argsort(values, axis=-1, kind="stable").astype(np.int32)
     # Reversing before and after keeps equal values in their first order.
     backwards = np.argsort(values[..., ::-1], axis=-1, kind="stable")[..., ::-1]
-    return (values.shape[-1] - 1 - backwards).astype(np.int32)
+    return np.asarray(values.shape[-1] - 1 - backwards, np.int32)
 
 
 def sort(x: ArrayLike, descending: bool = False) -> tuple[NDArray[Any], NDArray[np.int32]]:
