@@ -129,6 +129,24 @@ def test_a_graph_follows_new_masks(gpu):
         assert_attends(graph.result, table, q_lens, mask=mask)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_graph_stays_valid_across_updates_of_device_tables(gpu, dtype):
+    pages, lengths = RNG.integers(0, 100, (2, 3, 12)), np.array([[100, 3, 17], [5, 160, 40]])
+    ids, device_lengths = gpu.array(pages, dtype), gpu.array(lengths, dtype)
+    on_device = [bc.PageTable.from_block_table(ids[i, :, :10], device_lengths[i], 16) for i in range(2)]
+    on_host = [bc.PageTable(pages[i], lengths[i], 16) for i in range(2)]
+    qkv, plan = tuple(map(gpu.array, (Q, K, V))), bc.AttentionPlan(on_device[0], **SHAPE, **CAPACITY, device=gpu)
+    graph = gpu.capture(lambda: plan.run(*qkv))
+    for tables, i, q_lens in [(on_device, 0, [40, 2, 9]), (on_device, 1, [1, 1, 1]), (on_host, 1, [1, 30, 1])]:
+        plan.update(tables[i], q_lens)
+        graph.replay()
+        assert_attends(graph.result, on_host[i], q_lens)
+    plan.update(on_device[0], [3, 3, 3])
+    ids[0].set(pages[1])
+    graph.replay()
+    assert_attends(graph.result, bc.PageTable(pages[1], lengths[0], 16), [3, 3, 3])
+
+
 def test_a_graph_follows_a_device_block_table(gpu):
     ids, lengths = gpu.zeros((3, 60), "int32"), gpu.zeros(3, "int32")
     q, k, v = map(gpu.array, (Q[:3], K, V))

@@ -49,10 +49,12 @@ def paged(device: Device, data: Data, **extra: Any) -> Any:
     return ops.paged_attention(q, k, v, data.table, data.problem.q_lens, **options, **extra)
 
 
-def device_table(device: Device, data: Data, **extra: Any) -> Any:
+def device_table(device: Device, data: Data, spare_columns: int = 0, **extra: Any) -> Any:
+    """With `spare_columns`, the table is a slice of a wider one."""
     (q, k, v), options = _arguments(device, data, "paged")
     lengths = device.array(data.problem.kv_lens, "int32")
-    table = PageTable.from_block_table(device.array(data.block_table), lengths, data.problem.page_size)
+    ids = device.array(np.pad(data.block_table, ((0, 0), (0, spare_columns))))[:, : data.block_table.shape[1]]
+    table = PageTable.from_block_table(ids, lengths, data.problem.page_size)
     return ops.paged_attention(q, k, v, table, data.problem.q_lens, **options, **extra)
 
 

@@ -1,5 +1,7 @@
 """Attention's shapes, storage types and ways to address keys. Each distinct configuration costs a compile."""
 
+from functools import partial
+
 from ...dtypes import E4M3, E5M2, F16, F32, I8
 from ..attention_paths import case, dense, device_table, planned, ragged
 from ..attention_problem import Problem
@@ -23,6 +25,7 @@ CASES = [
     case("decode-many-sequences", Problem([(1, 1 + i * 7 % 40) for i in range(150)], heads=8, kv_heads=2, dim=128)),
     case("mixed-updated-plan", Problem(MIXED, heads=8, kv_heads=2, dim=128), planned),
     case("mixed-device-table", Problem(MIXED, heads=8, kv_heads=2, dim=128), device_table),
+    case("sliced-device-table", Problem(MIXED, heads=8, kv_heads=2, dim=128), partial(device_table, spare_columns=3)),
     case("mixed-huge-scores", Problem(MIXED, heads=8, kv_heads=2, dim=128, q_size=3000)),
     case("mixed-full-f16-hnd", Problem(MIXED, F16, 4, 2, layout="HND", options=FULL), every_family=True),
     case("mixed-f32-d32-page3", Problem(MIXED, F32, 3, 1, 32, page_size=3), every_family=True),

@@ -1,15 +1,64 @@
 """Putting a batch's page ids, lengths and positions where the kernels find them."""
 
+import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ... import dtypes
 from ...backends import Array, Device
+from ...kernel import Buffer, Kernel, Scalar
+from ..call import Call
 from .batch import Batch
+from .spec import MAX_LENGTH
 from .work import HEADER, Writer
 
 _LISTS = ("pages", "lengths", "q_positions", "kv_positions")
+_THREADS = 256
+
+
+@functools.cache
+def _copy_kernel(dtype: dtypes.DType) -> Kernel:
+    indices = ("count", "width", "row_stride", "column_stride", "offset_at", "fingerprint_at")
+    arguments: list[Buffer | Scalar] = [
+        Buffer("source", dtype),
+        Buffer("work", dtypes.I32, write=True),
+        *(Scalar(name, "index") for name in indices),
+        Scalar("fingerprint"),
+    ]
+    return Kernel("attention/copy_list", arguments, threads=_THREADS, wide=dtype == dtypes.I64, most=MAX_LENGTH)
+
+
+class CopiedList(NamedTuple):
+    """A graph's copy outlives the batch, so it asks the header whether it is still wanted, and where."""
+
+    place: int
+    array: Array
+
+    @property
+    def kernel(self) -> Kernel:
+        return _copy_kernel(self.array.dtype)
+
+    @property
+    def fingerprint(self) -> int:
+        return hash(self.array.key) % MAX_LENGTH + 1
+
+    def record(self, call: Call, work: Array) -> None:
+        array = self.array
+        call.launch(
+            self.kernel,
+            -(-array.size // _THREADS),
+            source=array,
+            work=work,
+            count=array.size,
+            width=array.shape[-1],
+            row_stride=array.strides[0],
+            column_stride=array.strides[-1],
+            offset_at=HEADER[_LISTS[self.place]],
+            fingerprint_at=HEADER["fingerprints"] + self.place,
+            fingerprint=self.fingerprint,
+        )
 
 
 @dataclass(frozen=True)
@@ -18,8 +67,8 @@ class IndexLists:
 
     # CUDA reads these where they lie: (place in the header, flat array).
     in_place: tuple[tuple[int, Array], ...]
-    # The rest are copied into the work list by each run: (array, offset).
-    copied: tuple[tuple[Array, int], ...]
+    # The rest are copied into the work list by each run.
+    copied: tuple[CopiedList, ...]
 
     def point(self, words: dtypes.HostArray, work: Array) -> None:
         for at, array in self.in_place:
@@ -29,7 +78,7 @@ class IndexLists:
 def add_index_lists(writer: Writer, batch: Batch, device: Device) -> IndexLists:
     in_place, copied = [], []
     lists = (batch.pages, batch.device_lengths, batch.q_positions, batch.kv_positions)
-    for name, values in zip(_LISTS, lists, strict=True):
+    for place, (name, values) in enumerate(zip(_LISTS, lists, strict=True)):
         at = HEADER[name]
         if values is None:
             continue
@@ -41,7 +90,8 @@ def add_index_lists(writer: Writer, batch: Batch, device: Device) -> IndexLists:
             in_place.append((at, values))
         else:
             writer.header[at : at + 3] = writer.add(np.zeros(values.size, np.int32)), 0, 1
-            copied.append((values, int(writer.header[at])))
+            copied.append(CopiedList(place, values))
+            writer.header[HEADER["fingerprints"] + place] = copied[-1].fingerprint
     return IndexLists(tuple(in_place), tuple(copied))
 
 

@@ -85,15 +85,23 @@ class Runner(Plan):
         reachable = kernels.families[:1] if not capacity and batch.is_decode and not prefixes else kernels.families
         compile_all(self.device, [*(family.kernel for family in reachable), kernels.merge])
         work = planner.plan(spec, kernels, batch, prefixes)
+        if work.lists.copied:
+            compile_all(self.device, {copied.kernel for copied in work.lists.copied})
         if self._store.store(work, work.partial_bytes(spec), stream):
             self._own(self._store.work, self._store.partials, self._store.borrowed, self._defaults)
         self._spec, self._batch, self._work, self._shared_prefixes = spec, batch, work, work.shared_prefixes
+        if capacity and work.lists.copied:
+            # A graph that was captured with other arrays does not copy these.
+            call = Call(self._op, self.device, stream)
+            for copied in work.lists.copied:
+                copied.record(call, self._store.work)
+            call.finish()
 
         pool = batch.pool_needed
         exact = None if capacity else (batch.total_queries, 0 if spec.page_size else pool)
         # Estimates count only roughly, or launches would be prepared anew as the keys grow by one.
         passes = [one._replace(ms=self._share(one.ms)) if one.ms else one for one in work.passes]
-        signature = (spec, passes, exact, [(array.key, offset) for array, offset in work.lists.copied])
+        signature = (spec, passes, exact, [(place, array.key) for place, array in work.lists.copied])
         if signature != self._signature or batch.total_queries > self._smallest[0] or pool > self._smallest[1]:
             self._signature = signature
             self._forget_launches()
@@ -121,8 +129,8 @@ class Runner(Plan):
             return operands.results
         spec = operands.specialise(self._spec)
         kernels = work.kernels if spec is self._spec else self._planner.kernels(spec)
-        for array, offset in work.lists.copied:
-            call.copy(array, store.work.strided(array.shape, offset=offset))
+        for copied in work.lists.copied:
+            copied.record(call, store.work)
         values = launch.shared_values(spec, self._options, operands, store.work, store.partials)
         self._places = record_passes(call, spec, kernels, work.passes, values, exact=not capacity)
         for place, one in zip(self._places, work.passes, strict=True):

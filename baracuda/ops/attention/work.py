@@ -42,8 +42,10 @@ HEADER = {
     "lengths": 20,
     "q_positions": 24,
     "kv_positions": 28,
+    # For each of those four lists that runs copy in, a number that stands for the caller's array; otherwise 0.
+    "fingerprints": 32,
 }
-HEADER_WORDS = 32
+HEADER_WORDS = 40
 
 ITEM_FIELDS = (
     # Index into the list of lengths.
