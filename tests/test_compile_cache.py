@@ -112,3 +112,13 @@ def test_a_failed_compile_gives_the_report_and_no_entry(compiler, folder):
     with pytest.raises(bc.Error, match=r"(?s)twice: .* sm_90a.*nowhere"):
         compiler.cached_cubin(SOURCE.replace("2", "nowhere"), "twice", 90)
     assert not folder.exists()
+
+
+def test_an_empty_log_is_not_written_into_a_shared_bytes_object(compiler):
+    def write_empty_log(program, log):
+        assert isinstance(log, bytearray)  # Python keeps one object for each bytes value of length 1
+
+    with mock.patch.multiple(
+        compiler.nvrtc, nvrtcGetProgramLogSize=lambda _: (0, 1), nvrtcGetProgramLog=write_empty_log
+    ):
+        assert compiler.compile_cubin(SOURCE, "twice", 80)[1] == ""

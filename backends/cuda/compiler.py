@@ -25,14 +25,14 @@ def compile_cubin(source: str, name: str, arch: int) -> tuple[bytes, str]:
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         report = log.decode(errors="replace").rstrip("\0")
         if status:
             raise Error(f"{name}: NVRTC could not compile it for {target}:\n{report}")
-        cubin = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
-        return cubin, report
+        return bytes(cubin), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
