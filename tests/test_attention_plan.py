@@ -303,3 +303,16 @@ def test_no_length_or_batch_size_compiles_after_warm_up(gpu):
         attend([(1, length)] * (1 + length % 64))
         attend([(1 + length // 2, length)])
     assert len(gpu.programs) == compiled
+
+
+@pytest.mark.parametrize("option", ["kv_positions", "mask", "batch_invariant"])
+def test_ragged_keys_may_far_outgrow_the_first_batch(device, option):
+    def step(keys):
+        given = {"kv_positions": np.arange(keys), "mask": bc.BlockMask.from_dense(RNG.random((2, keys)) < 0.5)}
+        return {option: given[option]} if option in given else {}
+
+    k, v = RNG.standard_normal((2, 20_000, 2, 32)).astype(np.float16)
+    options = {"batch_invariant": option == "batch_invariant", "max_seqs": 1, "max_q_tokens": 2}
+    plan = bc.AttentionPlan([3], [2], **SHAPE, **options, **step(3), device=device)
+    plan.update([len(k)], [2], **(last := step(len(k))))
+    np.testing.assert_allclose(plan.run(Q[:2], k, v), bc.reference.attention(Q[:2], k, v, **last), atol=1e-3)

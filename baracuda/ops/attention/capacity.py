@@ -14,6 +14,8 @@ from .work import HEADER_WORDS, ITEM_FIELDS, Extent, slot_bytes
 
 # Room for masks, beyond twice what the first one took. An update whose masks need more raises.
 _MASK_WORDS = 1 << 22
+# No capacity counts ragged keys. There is room for this many, or for twice the first batch's.
+_RAGGED_KEYS = 1 << 22
 # Room for shared prefixes, in query tokens a sequence. An update that finds more attends without sharing.
 _SHARED_TOKENS = 4
 # Room for the splits that a software adapter's bound on a block forces. A batch that needs more would take minutes.
@@ -54,8 +56,8 @@ class Capacity:
                 raise InvalidInput(f"{op}: expected a batch within the plan's {name}={most}, got {needed}")
 
     def extent(self, spec: Spec, options: Options, families: Sequence[Family], first: Extent, keys: int) -> Extent:
-        """`first` is the first batch's extent, and `keys` its number of keys, which stands in when nothing is paged."""
-        keys = min(self.pages * spec.page_size or 2 * keys, MAX_LENGTH)
+        """`first` is the first batch's extent, and `keys` its number of keys."""
+        keys = min(self.pages * spec.page_size if spec.page_size else max(2 * keys, _RAGGED_KEYS), MAX_LENGTH)
         shared = min(_SHARED_TOKENS * self.seqs, 2 * self.q_tokens) if options.cascade else 0
         segments, queries = self.seqs * (2 if options.cascade else 1), self.q_tokens + shared
         blocks, slots, fewest_tokens = [], 2 * shared, 1

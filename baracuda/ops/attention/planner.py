@@ -105,7 +105,10 @@ class Planner:
             if not extent.fits(room):
                 if prefixes:
                     return self.plan(spec, kernels, batch, [])
-                raise InvalidInput(f"{self.op}: expected masks and splits that fit the plan's {room}, got {extent}")
+                raise InvalidInput(
+                    f"{self.op}: expected masks, positions and splits that fit the plan's {room}, got {extent}; "
+                    "build the plan with a batch as large as this one"
+                )
         work = Work(kernels, planned.writer, lists, room, passes.whole_passes(kernels.families, room), len(prefixes))
         limits = self.device.limits
         # With lengths on the device, the time is unknown, and its bound is most often far too high.
