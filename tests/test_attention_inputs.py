@@ -48,7 +48,14 @@ def test_lists_of_sequences(device, on_device):
 def test_forms_of_positions(device):
     q, k, v = (x.reshape(2, 4, 2, 16) for x in (Q, K, V))
     positions = np.array([[3, 1, 4, 1], [5, 9, 2, 6]])
-    for form in (positions, positions[0], list(positions), device.array(positions)):
+    for form in (
+        positions,
+        positions[0],
+        positions[:1],
+        device.array(positions[:1]),
+        list(positions),
+        device.array(positions),
+    ):
         options = {"q_positions": form, "kv_positions": form, "alibi_slopes": [0.5, 0.1], "window_left": 3}
         assert_close(bc.attention(q, k, v, device=device, **options), bc.reference.attention(q, k, v, **options))
 
@@ -170,3 +177,9 @@ def test_an_unknown_option_is_not_ignored(device, option):
 def test_mixed_devices_are_refused(gpu):
     with pytest.raises(bc.InvalidInput, match="cpu"):
         bc.attention(gpu.array(Q), bc.device("cpu").array(K), gpu.array(V))
+
+
+@pytest.mark.parametrize("positions", [np.arange(8).reshape(4, 2), np.arange(4) + 2**40, [-(2**31)] * 4])
+def test_positions_that_would_be_misread_are_refused(positions):
+    with pytest.raises(bc.InvalidInput, match="q_positions"):
+        bc.attention(*(x.reshape(2, 4, 2, 16) for x in (Q, K, V)), q_positions=positions, device="cpu")

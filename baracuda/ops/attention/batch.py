@@ -126,10 +126,13 @@ def _lengths(op: str, name: str, values: Any) -> HostArray:
     return checked_int32(op, name, integer_array(op, name, values))
 
 
-def _index_list(op: str, name: str, values: Any, device: Device) -> IndexList:
+def _index_list(op: str, name: str, values: Any, device: Device, clip: bool = True) -> IndexList:
+    """A table's padding may be anything, and is clipped. Without `clip`, host values out of range are refused."""
     array = backends.view(values, f"{op}: {name}")
     if array.device is HOST and (device is HOST or isinstance(array, HostValue)):
         host = integer_array(op, name, array.host, array.ndim)
+        if not clip and (far := max(-int(host.min(initial=0)), int(host.max(initial=0)))) > MAX_LENGTH:
+            raise InvalidInput(f"{op}: expected {name} within {MAX_LENGTH} of 0, got one {far} from it")
         bounds = np.iinfo(host.dtype)
         return host.clip(max(-MAX_LENGTH, bounds.min), min(MAX_LENGTH, bounds.max)).astype(np.int32)
     if array.device is not device:
@@ -165,12 +168,17 @@ def _positions(op: str, name: str, given: Any, lengths: HostArray, device: Devic
         if [len(row) for row in rows] != lengths.tolist():
             raise InvalidInput(f"{op}: expected {name} of lengths {lengths.tolist()}, got {[len(r) for r in rows]}")
         given = np.concatenate(rows)
-    positions, total = _index_list(op, name, given, device), int(lengths.sum())
+    positions, total = _index_list(op, name, given, device, clip=False), int(lengths.sum())
+    if positions.ndim == 2 and len(positions) == 1:
+        positions = positions[0]
     if positions.ndim == 1 and len(positions) != total and (lengths == len(positions)).all():
         shape = (len(lengths), len(positions))
         if isinstance(positions, Array):
             return positions.strided(shape, (0, *positions.strides))
         return np.broadcast_to(positions, shape)
-    if positions.ndim not in (1, 2) or positions.size != total:
-        raise InvalidInput(f"{op}: expected {total} {name}, got shape {positions.shape}")
+    a_row_each = positions.ndim == 2 and len(positions) == len(lengths) and (lengths == positions.shape[1]).all()
+    if positions.shape != (total,) and not a_row_each:
+        raise InvalidInput(
+            f"{op}: expected {total} {name}, flat or in a row for each sequence, got shape {positions.shape}"
+        )
     return positions
