@@ -33,6 +33,11 @@ def lives_on_device(value: object) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 
 
+def unwrapped(value: Any) -> Any:
+    """A host array or tensor with no axes as a Python scalar; anything else as it is."""
+    return value.item() if getattr(value, "ndim", None) == 0 and not lives_on_device(value) else value
+
+
 def whole_number(op: str, name: str, value: Any, minimum: int = 0) -> int:
     """`value` as an int of at least `minimum`."""
     is_integer = not isinstance(value, bool) and hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0

@@ -20,6 +20,7 @@ from baracuda.layouts import (
     checked_int32,
     integer_array,
     snapshot_table,
+    unwrapped,
     whole_number,
 )
 
@@ -201,7 +202,8 @@ class PageLedger:
         seqs, holdings = self._batch(op, seqs)
         if len(set(seqs)) != len(seqs):
             raise InvalidInput(f"{op}: expected each sequence once, got {Counter(seqs).most_common(1)[0][0]} again")
-        counts = [counts] * len(seqs) if isinstance(counts, (int, np.integer)) else counts
+        counts = unwrapped(counts)
+        counts = [counts] * len(seqs) if isinstance(counts, int) else counts
         counts = checked_int32(op, "counts", integer_array(op, "counts", counts))
         if len(counts) != len(seqs):
             raise InvalidInput(f"{op}: expected a count for each of {len(seqs)} sequences, got {len(counts)}")

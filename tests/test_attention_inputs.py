@@ -183,3 +183,23 @@ def test_mixed_devices_are_refused(gpu):
 def test_positions_that_would_be_misread_are_refused(positions):
     with pytest.raises(bc.InvalidInput, match="q_positions"):
         bc.attention(*(x.reshape(2, 4, 2, 16) for x in (Q, K, V)), q_positions=positions, device="cpu")
+
+
+def test_scalars_may_be_tensors():
+    tensor = pytest.importorskip("torch").tensor
+    got = bc.attention(
+        Q, K, V, scale=tensor(0.5), causal=tensor(True), mask=bc.masks.sliding(tensor(8), tensor(2)), device="cpu"
+    )
+    assert_close(got, bc.reference.attention(Q, K, V, scale=0.5, causal=True, window_left=2))
+    cache = bc.PagedKVCache(num_layers=1, num_kv_heads=2, head_dim=16, num_pages=1, device="cpu")
+    assert cache.reserve([cache.allocate()], tensor(2)).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("options", [{"scale": 10**400}, {"sinks": np.full(2, 1e300)}, {"k_scale": np.full(2, 1e39)}])
+def test_numbers_beyond_float32_are_refused(options):
+    with pytest.raises(bc.InvalidInput, match="finite"):
+        bc.attention(Q, K, V, **options, device="cpu")
+
+
+def test_a_tiny_soft_cap_flattens_the_scores(device):
+    assert_close(bc.attention(0 * Q, K, V, soft_cap=1e-40, device=device), bc.reference.attention(0 * Q, K, V))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InvalidInput
+from ..layouts import unwrapped
 from .bits import Bools, Ints
 
 DEFAULT_BLOCK = 128
@@ -14,9 +15,10 @@ BlockSize = int | tuple[int, int]
 
 
 def whole(op: str, name: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value < 2**31:
+    value = unwrapped(value)
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
         raise InvalidInput(f"{op}: expected {name} to be an integer from {least} to 2^31 - 1, got {value!r}")
-    return int(value)
+    return value
 
 
 def pair(op: str, name: str, value: Any, least: int) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from ...backends import Array
 from ..call import Call
 from ..overlap import apart_from
 from .batch import Batch
-from .spec import Options, Spec, finite_number
+from .spec import LARGEST, Options, Spec, finite_number
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,8 @@ def _per_head(call: Call, name: str, given: Any, heads: int) -> Array | None:
     _check_shape(call, name, array, (heads,))
     if call.is_host_value(array):
         values = array.host.astype(np.float64)
-        if bad := values[~(np.isfinite(values) | ((values < 0) & (name == "sinks")))].tolist():
-            raise call.error(f"expected {name} to be finite, got {bad[0]}")
+        if bad := values[~((abs(values) <= LARGEST) | (np.isneginf(values) & (name == "sinks")))].tolist():
+            raise call.error(f"expected {name} to be finite in float32, got {bad[0]}")
     return call.values(name, array, dtypes.F32)
 
 

@@ -1,6 +1,5 @@
 """Attention's options, validated, and the part of a problem that kernels are compiled for."""
 
-import math
 import numbers
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -11,9 +10,11 @@ from ... import backends, dtypes
 from ...dtypes import DType
 from ...errors import InvalidInput
 from ...expr import Expr, trace
-from ...layouts import whole_number
+from ...layouts import unwrapped, whole_number
 
 MAX_HEAD_DIM = 512
+# What f32 holds.
+LARGEST = float(np.finfo(np.float32).max)
 # Positions and windows are added in 32 bits. A window this wide is off.
 MAX_LENGTH = UNBOUNDED = 2**30 - 1
 
@@ -47,7 +48,7 @@ class Options:
             raise InvalidInput(f"{op}: expected options among {', '.join(_OPTION_NAMES)}; got {min(unknown)!r}")
         values = {name: value for name, value in given.items() if value is not None}
         for name in values.keys() & {"causal", "return_lse", "batch_invariant", "cascade"}:
-            if not isinstance(values[name], int | np.bool_):
+            if not isinstance(unwrapped(values[name]), int):
                 raise InvalidInput(f"{op}: expected {name} to be True or False, got {values[name]!r}")
             values[name] = bool(values[name])
         for name in values.keys() & {"window_left", "window_right"}:
@@ -57,6 +58,8 @@ class Options:
             values[name] = finite_number(op, name, values[name])
         if values.get("soft_cap", 0) < 0:
             raise InvalidInput(f"{op}: expected soft_cap >= 0, got {values['soft_cap']}")
+        if values.get("soft_cap"):
+            values["soft_cap"] = max(values["soft_cap"], 1e-30)  # its reciprocal must be finite in f32
         if str(values.get("layout", "NHD")) not in ("NHD", "HND"):
             raise InvalidInput(f"{op}: expected layout 'NHD' or 'HND', got {values['layout']!r}")
         if "score_mod" in values:
@@ -91,9 +94,8 @@ _OPTION_NAMES = [field.name for field in fields(Options)]
 
 
 def finite_number(op: str, name: str, value: Any) -> float:
-    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
-        value = value.item()
-    if not isinstance(value, numbers.Real) or not math.isfinite(value) or abs(float(value)) > 3.4e38:
+    value = unwrapped(value)
+    if not isinstance(value, numbers.Real) or not abs(value) <= LARGEST:
         raise InvalidInput(f"{op}: expected {name} to be a finite number, got {value!r}")
     return float(value)
 
