@@ -54,6 +54,8 @@ def integer_array(op: str, name: str, values: Any, ndim: int = 1) -> NDArray[Any
         array = np.asarray(values.numpy() if hasattr(values, "numpy") else values)
     except ValueError as error:
         raise InvalidInput(f"{op}: expected {name} to be rectangular, got uneven rows") from error
+    if array.shape == (0,):  # an empty list has no rows to show its axes
+        array = array.reshape((0,) * ndim)
     if array.ndim != ndim or (array.size and array.dtype.kind not in "iu"):
         raise InvalidInput(f"{op}: expected {name} to be {ndim}-D integers, got {array.dtype} of shape {array.shape}")
     return array if array.size else array.astype(np.int32)
@@ -135,11 +137,10 @@ class PageTable:
             self._fill_from_rectangle(op, pages, lengths, page_size)
             return
         try:
-            listed = np.fromiter(map(len, pages), np.int64, len(pages))
+            needed = self._fill_lengths(op, lengths, page_size, np.fromiter(map(len, pages), np.int64, len(pages)))
+            rows = [row[:count] for row, count in zip(pages, needed.tolist(), strict=True) if count]
         except TypeError as error:
             raise InvalidInput(f"{op}: expected a list of page ids for each sequence, got {pages!r:.60}") from error
-        needed = self._fill_lengths(op, lengths, page_size, listed)
-        rows = [row[:count] for row, count in zip(pages, needed.tolist(), strict=True) if count]
         self._fill_indices(op, _joined(op, rows))
 
     @classmethod
@@ -148,7 +149,7 @@ class PageTable:
         op = "PageTable.from_csr"
         if any(map(lives_on_device, (indptr, indices, last_page_len))):
             _refuse_device_arrays(op)
-        page_size = whole_number(op, "page_size", page_size, 1)
+        page_size = _page_size(op, page_size)
         bounds, ids = integer_array(op, "indptr", indptr).astype(np.int64), integer_array(op, "indices", indices)
         last, listed = integer_array(op, "last_page_len", last_page_len).astype(np.int64), bounds[1:] - bounds[:-1]
         fewest = listed.min(initial=1)
@@ -190,7 +191,7 @@ class PageTable:
                 )
         _check_row_count(op, block_table.shape[0], lengths.shape[0])
         vars(table).update(
-            page_size=whole_number(op, "page_size", page_size, 1),
+            page_size=_page_size(op, page_size),
             num_seqs=int(lengths.shape[0]),
             on_device=True,
             block_table=block_table,
@@ -222,7 +223,7 @@ class PageTable:
 
     def _fill_lengths(self, op: str, lengths: Any, page_size: int, listed: NDArray[Any]) -> Int32s:
         """Returns how many of its `listed` pages each sequence reaches."""
-        page_size = whole_number(op, "page_size", page_size, 1)
+        page_size = _page_size(op, page_size)
         tokens = checked_int32(op, "lengths", integer_array(op, "lengths", lengths))
         _check_row_count(op, len(listed), len(tokens))
         needed = -(-tokens // page_size)
@@ -267,6 +268,12 @@ def _joined(op: str, rows: list[Any]) -> NDArray[Any]:
     with contextlib.suppress(struct.error):  # several times as fast as NumPy, which is left to say what is wrong
         return np.frombuffer(struct.pack(f"{len(flat)}i", *flat), np.int32)
     return integer_array(op, "page ids", flat)
+
+
+def _page_size(op: str, given: Any) -> int:
+    if (size := whole_number(op, "page_size", given, 1)) > INT32_MAX:
+        raise InvalidInput(f"{op}: expected page_size below 2**31, got {size}")
+    return size
 
 
 def _check_row_count(op: str, rows: int, lengths: int) -> None:

@@ -203,3 +203,22 @@ def test_numbers_beyond_float32_are_refused(options):
 
 def test_a_tiny_soft_cap_flattens_the_scores(device):
     assert_close(bc.attention(0 * Q, K, V, soft_cap=1e-40, device=device), bc.reference.attention(0 * Q, K, V))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: bc.PageTable([[0]], [1], 2**40),
+        lambda: bc.PageTable([{0}], [1], 4),
+        lambda: bc.ragged_attention([Q], [K], [V], 8, 8, device="cpu"),
+        lambda: bc.masks.medusa_tree(3),
+    ],
+)
+def test_malformed_lists_are_invalid_input(call):
+    with pytest.raises(bc.InvalidInput):
+        call()
+
+
+def test_a_block_table_may_be_an_empty_list(device):
+    table = bc.PageTable.from_block_table([], [], 4)
+    assert bc.paged_attention(Q[:0], K_PAGES, V_PAGES, table, device=device).shape == (0, 2, 16)

@@ -39,6 +39,8 @@ def medusa_tree(choices: Sequence[int] | Sequence[Sequence[int]]) -> NDArray[np.
     [[0], [1], [0, 0]], in which a path names the rank of the candidate taken from each head.
     """
     op = "masks.medusa_tree"
+    if not np.iterable(choices):
+        raise InvalidInput(f"{op}: expected a list of widths or of paths, got {choices!r}")
     if all(np.ndim(choice) == 0 for choice in choices):
         widths = [checks.whole(op, "each head's number of candidates", choice, 1) for choice in choices]
         if np.prod(widths, dtype=float) > _MAX_NODES:

@@ -8,7 +8,7 @@ import numpy as np
 from ... import backends, dtypes
 from ...backends import Array
 from ...errors import InvalidInput
-from ...layouts import PageTable
+from ...layouts import PageTable, integer_array
 from ..call import Call
 from .one_shot import attend_once
 
@@ -135,8 +135,8 @@ def _listed_attention(
         for name, parts, axis in zip("qkv", lists, (0, key_axis, key_axis), strict=True)
     )
     for given, actual in zip((*stated, v_lens), (q_lens, kv_lens, kv_lens), strict=True):
-        if given is not None and list(given) != actual:
-            raise InvalidInput(f"{op}: expected the lengths {actual}, got {list(given)}")
+        if given is not None and (lengths := integer_array(op, "lengths", given).tolist()) != actual:
+            raise InvalidInput(f"{op}: expected the lengths {actual}, got {lengths}")
     results = ragged_attention(q, k, v, q_lens, kv_lens, device=device, stream=stream, **options)
     ends = np.cumsum(q_lens).tolist()
 
