@@ -87,12 +87,12 @@ def test_every_finite_code_in_rows_aligned_to_8_bytes(wgpu, dtype, kernel):
     np.testing.assert_allclose(lse.numpy(), codes[1:].astype(F32).sum(-1), rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("kernel", wgsl_families.NAMES)
-def test_a_long_sequence_outlasts_the_loop_cap_of_llvmpipe(wgpu, kernel):
-    """batch_invariant splits keys least. Only the last of them has a value, so a loop that is left early shows."""
+def test_a_long_sequence_outlasts_the_loop_cap_of_llvmpipe(wgpu):
+    """With batch_invariant, only the cap splits prefill's keys. The last key alone has a value."""
     keys = 70_000
     q, k, v = np.zeros((1, 1, 64), F16), np.zeros((keys, 1, 64), F16), np.zeros((keys, 1, 64), F16)
     v[-1] = keys / 2
-    out, lse = bc.attention(q, k, v, batch_invariant=True, return_lse=True, kernel=kernel, device=wgpu)
-    np.testing.assert_allclose(out, 0.5, rtol=2e-3)
-    np.testing.assert_allclose(lse, np.log(keys), rtol=1e-6)
+    for device in (device for device in bc.devices() if device.backend == "wgpu"):
+        out, lse = bc.attention(q, k, v, batch_invariant=True, return_lse=True, kernel="prefill", device=device)
+        np.testing.assert_allclose(out, 0.5, rtol=2e-3)
+        np.testing.assert_allclose(lse, np.log(keys), rtol=1e-6)

@@ -60,18 +60,18 @@ def _decode_tiles(spec: Spec, limits: Limits) -> Iterator[DecodeTile]:
 def _prefill_tiles(spec: Spec, rows: int) -> Iterator[PrefillTile]:
     for most_across, most_keys in ((32, 128), (16, 128), (16, 64)):
         across = min(max(lanes_for(spec.v_head_dim), 8), most_across)
-        yield PrefillTile(spec, rows, min(8 * across, most_keys), min(rows // 4, 8), across, 16, 16, 2, 8, True)
+        yield PrefillTile(spec, rows, min(8 * across, most_keys), across, unrolled=True)
 
 
 def _software_prefill_tiles(spec: Spec) -> Iterator[PrefillTile]:
     """Little to unroll, since a software adapter takes long to compile."""
     across = min(max(lanes_for(spec.v_head_dim), 8), 16)
-    yield PrefillTile(spec, 32, 4 * across, 8, across, depth=16, slice=16, k_unroll=1, v_unroll=1)
+    yield PrefillTile(spec, 32, 4 * across, across, unrolled=False)
 
 
 def _resident(tile: Tile, limits: Limits) -> int:
     """WebGPU does not say how many workgroups run side by side. These bounds are an H100's, through Vulkan."""
-    by_registers = (384 if tile.quads_a_thread == 1 else 256) // tile.threads
+    by_registers = (384 if tile.has_few_registers else 256) // tile.threads
     return limits.multiprocessors * min(by_registers, (64 << 10) // (tile.shared_bytes + 1024))
 
 

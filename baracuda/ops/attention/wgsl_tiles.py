@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from .spec import Spec
 
 _QUAD_BYTES = 16
+# For the step itself, and the last pass of each inner loop, which only finds that it has ended.
+_SPARE_PASSES = 8
 
 
 def lanes_for(dim: int) -> int:
@@ -22,9 +24,6 @@ class DecodeTile:
     k_lanes: int
     # The loads that a thread has in flight.
     loads: int
-    v_when: int = 1
-    k_when: int = 2
-    i8: int = 2
 
     template = "attention/decode"
     parts = 1
@@ -34,8 +33,13 @@ class DecodeTile:
         return self.keys
 
     @property
-    def quads_a_thread(self) -> int:
-        return self.rows // 4
+    def has_few_registers(self) -> bool:
+        return self.rows == 4 and max(self.q_octets, self.v_lanes) <= self.loads
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether loads go out one by one amid the arithmetic, of which 8-bit keys have the most for each byte."""
+        return self.spec.kv_dtype.itemsize == 1
 
     @property
     def v_lanes(self) -> int:
@@ -65,7 +69,8 @@ class DecodeTile:
 
     @property
     def passes_a_step(self) -> int:
-        return 8 + self.q_octets // (self.k_lanes * self.k_batch) + (self.rows // 4 + 1) * self.v_lanes // self.v_batch
+        k_batches, v_batches = self.q_octets // (self.k_lanes * self.k_batch), self.v_lanes // self.v_batch
+        return _SPARE_PASSES + k_batches + (self.rows // 4 + 1) * v_batches
 
 
 @dataclass(frozen=True)
@@ -75,23 +80,32 @@ class PrefillTile:
     spec: Spec
     rows: int
     keys: int
-    down: int
     across: int
-    depth: int
-    slice: int
-    k_unroll: int
-    v_unroll: int
-    prefetch: bool = False
+    unrolled: bool
 
     template = "attention/prefill"
+    slice = 16
+    pad = 2
+
+    @property
+    def down(self) -> int:
+        return min(self.rows // 4, 8)
+
+    @property
+    def unrolled_quads(self) -> int:
+        return 2 if self.unrolled else 1
+
+    @property
+    def unrolled_keys(self) -> int:
+        return 8 if self.unrolled else 1
 
     @property
     def threads(self) -> int:
         return self.down * self.across
 
     @property
-    def quads_a_thread(self) -> int:
-        return self.rows // (4 * self.down)
+    def has_few_registers(self) -> bool:
+        return self.rows == 4 * self.down
 
     @property
     def parts(self) -> int:
@@ -99,16 +113,12 @@ class PrefillTile:
         return -(-self.spec.v_head_dim // (8 * self.across))
 
     @property
-    def pad(self) -> int:
-        return max(32 // self.depth, 1)
-
-    @property
     def left_quads(self) -> int:
-        return max(self.depth // 4 * (self.rows + self.pad), self.slice * (self.rows // 4 + 2))
+        return max(self.slice // 4 * (self.rows + self.pad), self.slice * (self.rows // 4 + self.pad))
 
     @property
     def right_quads(self) -> int:
-        return max(self.depth // 4 * (self.keys + self.pad), self.across * max(2 * self.slice, self.rows // 4))
+        return max(self.slice // 4 * (self.keys + self.pad), self.across * max(2 * self.slice, self.rows // 4))
 
     @property
     def shared_bytes(self) -> int:
@@ -119,8 +129,9 @@ class PrefillTile:
 
     @property
     def passes_a_step(self) -> int:
-        slices = -(-self.spec.head_dim // self.depth) + self.keys // self.slice
-        return 8 + 2 * slices + self.spec.head_dim // (4 * self.k_unroll) + self.across + self.keys // self.v_unroll
+        slices = -(-self.spec.head_dim // self.slice) + self.keys // self.slice
+        products = self.spec.head_dim // (4 * self.unrolled_quads) + self.keys // self.unrolled_keys
+        return _SPARE_PASSES + 2 * slices + products + self.across
 
 
 Tile = DecodeTile | PrefillTile
