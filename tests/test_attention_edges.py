@@ -199,3 +199,15 @@ def test_batch_invariant_bits(device, q_len):
     among = bc.paged_attention(q, k[order], v[order], table, [100] + [1] * 62 + [q_len], **options)
     for one, many in zip(alone, among, strict=True):
         assert one.tobytes() == many[-q_len:].tobytes()
+
+
+@pytest.mark.parametrize("keys", [100, 1500])
+def test_invariant_bits_do_not_depend_on_a_device_tables_width(gpu, keys):
+    """A table is as wide as the longest of a sequence's batch mates."""
+    rng = np.random.default_rng(0)
+    q, k, v = (gpu.array(rng.standard_normal(shape, np.float32)) for shape in [(1, 2, 16), *[(100, 16, 2, 16)] * 2])
+    results = set()
+    for width in (-(-keys // 16), 128, 1100):
+        table = bc.PageTable.from_block_table(gpu.array(np.arange(width)[None]), gpu.array([keys]), 16)
+        results.add(bc.paged_attention(q, k, v, table, batch_invariant=True).numpy().tobytes())
+    assert len(results) == 1

@@ -55,8 +55,9 @@ class Capacity:
             if needed > most:
                 raise InvalidInput(f"{op}: expected a batch within the plan's {name}={most}, got {needed}")
 
-    def extent(self, spec: Spec, options: Options, families: Sequence[Family], first: Extent, keys: int) -> Extent:
-        """`first` is the first batch's extent, and `keys` its number of keys."""
+    def extent(self, spec: Spec, options: Options, families: Sequence[Family], first: Extent, batch: Batch) -> Extent:
+        """`first` is the extent of the first `batch`."""
+        keys = int(batch.kv_lens.sum())
         keys = min(self.pages * spec.page_size if spec.page_size else max(2 * keys, _RAGGED_KEYS), MAX_LENGTH)
         shared = min(_SHARED_TOKENS * self.seqs, 2 * self.q_tokens) if options.cascade else 0
         segments, queries = self.seqs * (2 if options.cascade else 1), self.q_tokens + shared
@@ -74,7 +75,9 @@ class Capacity:
             else:
                 ways = 0 if family.matrix_bound else balance.INVARIANT_SPLITS
                 span = min(balance.INVARIANT_KEYS, family.most_span * family.keys)
-                pieces = min(ways * tiles, 2 * (keys // span + 1) * tiles_a_sequence)
+                pieces = ways * tiles
+                if batch.device_lengths is None:
+                    pieces = min(pieces, 2 * (keys // span + 1) * tiles_a_sequence)
             forced = 2 * (keys // (family.keys * family.most_span)) * tiles_a_sequence
             forced = min(forced, _FORCED_BYTES // (tile_tokens * slot_bytes(spec)))
             slots += min(pieces * tile_tokens, queries * ways) + forced * tile_tokens

@@ -100,7 +100,7 @@ class Planner:
             room = self._room_for(extent)
         else:
             room = self._reserved = self._reserved or self.capacity.extent(
-                spec, self.options, kernels.families, extent, int(batch.kv_lens.sum())
+                spec, self.options, kernels.families, extent, batch
             )
             if not extent.fits(room):
                 if prefixes:

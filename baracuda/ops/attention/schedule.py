@@ -143,7 +143,9 @@ def _choose_splits(
         splits = np.ones_like(steps)
     else:
         least = min(balance.INVARIANT_KEYS // family.keys, family.most_span)
-        splits = np.clip(-(-steps // least), 1, balance.INVARIANT_SPLITS)
+        # With lengths on the device, `steps` follows the table's width, which the batch mates set.
+        fewest = 1 if batch.device_lengths is None else balance.INVARIANT_SPLITS
+        splits = np.clip(-(-steps // least), fewest, balance.INVARIANT_SPLITS)
     if steps[0] > family.most_span:
         splits = np.maximum(splits, -(-steps // family.most_span))
         if splits.sum() > MAX_ITEMS:
