@@ -222,3 +222,7 @@ def test_malformed_lists_are_invalid_input(call):
 def test_a_block_table_may_be_an_empty_list(device):
     table = bc.PageTable.from_block_table([], [], 4)
     assert bc.paged_attention(Q[:0], K_PAGES, V_PAGES, table, device=device).shape == (0, 2, 16)
+
+
+def test_a_huge_soft_cap_leaves_the_scores(device):
+    assert_close(bc.attention(Q, K, V, soft_cap=3e38, device=device), bc.reference.attention(Q, K, V))

@@ -59,7 +59,8 @@ class Options:
         if values.get("soft_cap", 0) < 0:
             raise InvalidInput(f"{op}: expected soft_cap >= 0, got {values['soft_cap']}")
         if values.get("soft_cap"):
-            values["soft_cap"] = max(values["soft_cap"], 1e-30)  # its reciprocal must be finite in f32
+            # Beyond these, a score over the cap is NaN or is flushed to 0.
+            values["soft_cap"] = min(max(values["soft_cap"], 1e-30), 1e32)
         if str(values.get("layout", "NHD")) not in ("NHD", "HND"):
             raise InvalidInput(f"{op}: expected layout 'NHD' or 'HND', got {values['layout']!r}")
         if "score_mod" in values:
