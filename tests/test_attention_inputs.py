@@ -226,3 +226,12 @@ def test_a_block_table_may_be_an_empty_list(device):
 
 def test_a_huge_soft_cap_leaves_the_scores(device):
     assert_close(bc.attention(Q, K, V, soft_cap=3e38, device=device), bc.reference.attention(Q, K, V))
+
+
+def test_token_scales_follow_the_hnd_layout(floor):
+    """At WebGPU's floor limits they are copied into one binding."""
+    k, v = K_PAGES.swapaxes(1, 2), V_PAGES.swapaxes(1, 2)
+    k_scale, v_scale = np.random.default_rng(0).random((2, *k.shape[:-1]), np.float32)
+    arguments, options = (Q[:2], k, v, TABLE), {"layout": "HND", "k_scale": k_scale, "v_scale": v_scale}
+    got = bc.paged_attention(*arguments, **options, device=floor)
+    assert_close(got, bc.reference.paged_attention(*arguments, **options))

@@ -162,7 +162,10 @@ class Call:
         self.keep += [v for v in values.values() if isinstance(v, Array) and not hasattr(v.owner, "data_ptr")]
 
     def pack(self, kernel: Kernel, values: dict[str, Any]) -> None:
-        """Copy packable arrays into their shared binding. `launch` does it, unless `values` has it already."""
+        """Copy packable arrays into their shared binding. `launch` does it, unless `values` has it already.
+
+        They have no gaps, but may be transposed, and keep their strides.
+        """
         packed = [] if PACK.name in values else kernel.packed(self.limits)
         sizes = [0 if values[b.name] is None else -(-values[b.name].nbytes // 16) * 16 for b in packed]
         if packed:
@@ -171,7 +174,7 @@ class Call:
                 first = values[f"{buffer.name}_at"] = sum(sizes[:i]) // buffer.dtype.itemsize
                 if sizes[i]:
                     array = values[buffer.name]
-                    self.copy(array, pack.view(array.dtype).strided(array.shape, offset=first))
+                    self.copy(array, pack.view(array.dtype).strided(array.shape, array.strides, offset=first))
 
     def copy(self, source: Array, dest: Array) -> None:
         """Add a copy between two device arrays of one shape, with any strides and types."""
