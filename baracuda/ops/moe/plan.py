@@ -56,8 +56,11 @@ def choose(form: Form, size: Size, limits: Limits, family: str | None = None) ->
         # A GEMV reads an expert again for each of its pairs, so it wins while few pairs share one.
         if form.routed:
             few = size.rows <= (2 * size.experts if family == "tiled" else max(2, size.experts // 4))
+        elif family == "tiled":
+            # Too few tiles to fill the chip would each walk the whole of K alone.
+            few = size.rows <= 16 or (size.rows <= 64 and size.rows * size.n <= 2048 * limits.multiprocessors)
         else:
-            few = size.rows <= (16 if family == "tiled" else 2)
+            few = size.rows <= 2
         family = "gemv" if few else family
     return {"gemv": _gemv, "tiled": _tiled, "mma": _mma, "wgmma": _wgmma}[family](form, size, limits)
 
@@ -197,6 +200,7 @@ def product_kernel(form: Form, tiling: Tiling) -> Kernel:
         shared_bytes=tiling.stages * _stage_bytes(tiling) + _turning_bytes(tiling),
         cluster=tiling.split,
         overlaps_previous=tiling.family in ("gemv", "wgmma"),
+        stays_in_bounds=tiling.family == "tiled",
         form=form,
         tiling=tiling,
         widths=[*narrower, tiling.tokens],
