@@ -12,7 +12,7 @@ MAX_SPLITS = 128
 INVARIANT_KEYS = 512
 INVARIANT_SPLITS = 32
 _MAX_WAVES = 3
-# In steps of a matrix-bound family: starting and finishing a block, and writing and merging its partial result.
+# In steps: starting and finishing a block, and writing and merging its partial result.
 _BLOCK_OVERHEAD = 2
 _MERGE_OVERHEAD = 4
 
@@ -37,7 +37,7 @@ def choose_splits(steps: HostArray, family: Family, resident: int, lengths_known
         return cut(1 if 4 * blocks <= resident else _MAX_WAVES)
     if blocks <= resident:
         if not family.matrix_bound:
-            return cut(1)
+            return cut(1) if _merging_pays(steps, cut(1), family) else np.ones_like(steps)
         choices = [cut(waves) for waves in range(1, _MAX_WAVES + 1)]
         return min(choices, key=lambda splits: _duration(steps, splits, family.blocks_an_item, resident))
     splits = _within(np.ceil(steps / fair).astype(np.int64), most)
@@ -54,6 +54,14 @@ def _within(splits: HostArray, most: HostArray | int) -> HostArray:
     """From 1 to `most`, in a third of the time that np.clip takes."""
     bounded: HostArray = np.minimum(np.maximum(splits, 1), most)
     return bounded
+
+
+def _merging_pays(steps: HostArray, splits: HostArray, family: Family) -> bool:
+    """Where a few blocks already draw most of the memory's rate, splitting gains less than the merge costs."""
+    if family.saturating is None:
+        return True
+    streaming = int(steps.sum()) * family.blocks_an_item / family.saturating
+    return bool(max(streaming, -(-steps[0] // splits[0])) + _MERGE_OVERHEAD < steps[0])
 
 
 def _duration(steps: HostArray, splits: HostArray, blocks_an_item: int, resident: int) -> int:

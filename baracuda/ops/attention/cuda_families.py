@@ -46,6 +46,12 @@ def _warp_results_bytes(tile: _Tile) -> int:
     return 16 * tile.rows * (tile.columns + 10)
 
 
+def _saturating(spec: Spec, limits: Limits, tile: _Tile) -> int:
+    """Measured for 16 rows on keys and values of 256 bytes. Other shapes move fewer bytes in a step's time."""
+    row_bytes = min((spec.head_dim + tile.columns) * spec.kv_dtype.itemsize, 512)
+    return int(0.55 * limits.multiprocessors * tile.rows / 16 * 512 / row_bytes)
+
+
 def _family(
     name: str,
     spec: Spec,
@@ -80,7 +86,8 @@ def _family(
         tile.keys,
         blocks_an_item=spec.heads // tile.heads * tile.parts,
         resident=blocks * limits.multiprocessors,
-        least_span=max((512 if tile.rows > 32 else 256) // tile.keys, 1),
+        least_span=max((512 if tile.rows > 32 else 128) // tile.keys, 1),
+        saturating=_saturating(spec, limits, tile) if name == "mma" else None,
         matrix_bound=tile.rows > 32,
         persistent=name == "hopper",
     )

@@ -29,6 +29,8 @@ class Family:
     least_span: int
     # The most steps that one block may take.
     most_span: int = 1 << 30
+    # How many blocks draw the whole rate of the memory, where that is known.
+    saturating: int | None = None
     matrix_bound: bool = False
     # Whether `resident` blocks stay and draw work from a counter.
     persistent: bool = False
