@@ -58,7 +58,7 @@ def _within(splits: HostArray, most: HostArray | int) -> HostArray:
 
 def _merging_pays(steps: HostArray, splits: HostArray, family: Family) -> bool:
     """Where a few blocks already draw most of the memory's rate, splitting gains less than the merge costs."""
-    if family.saturating is None:
+    if family.saturating is None or steps[0] > 16 * _MERGE_OVERHEAD:
         return True
     streaming = int(steps.sum()) * family.blocks_an_item / family.saturating
     return bool(max(streaming, -(-steps[0] // splits[0])) + _MERGE_OVERHEAD < steps[0])

@@ -113,9 +113,13 @@ def _mma(spec: Spec, limits: Limits, rows: int, keys: int, stages: int, most_blo
 
 
 def _mma_for_few_rows(spec: Spec, limits: Limits, rows: int) -> Family | None:
-    # Short rows leave room for a third block, which keeps enough loads in flight.
+    # Loads stay in flight through a third block where rows are short, or else a third stage if two blocks still fit.
     short = max(spec.head_dim, spec.v_head_dim) * spec.kv_dtype.itemsize <= 128 and rows == 16
-    return next(filter(None, (_mma(spec, limits, rows, 64, stages, 3 if short else 2) for stages in (2, 1))), None)
+    blocks = 3 if short else 2
+    deep = None if short or rows > 16 else _mma(spec, limits, rows, 64, 3, blocks)
+    if deep and deep.resident == blocks * limits.multiprocessors:
+        return deep
+    return _mma(spec, limits, rows, 64, 2, blocks) or _mma(spec, limits, rows, 64, 1, blocks)
 
 
 def _mma_for_many_rows(spec: Spec, limits: Limits) -> Family | None:
