@@ -66,8 +66,16 @@ def test_batch_invariant_bits_do_not_depend_on_the_budget(device, slow):
     assert np.array_equal(bc.chunked_attention(*ARRAYS, 50, **options), bc.chunked_attention(*ARRAYS, 1e9, **options))
 
 
-def test_ctrl_c_waits_for_the_chunk_and_leaves_the_device_usable(gpu, slow, monkeypatch):
-    waits, synchronize, handler = [], gpu.synchronize, signal.getsignal(signal.SIGINT)
+@pytest.fixture
+def handler():
+    """Python's usual one. A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield signal.default_int_handler
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_waits_for_the_chunk_and_leaves_the_device_usable(gpu, slow, handler, monkeypatch):
+    waits, synchronize = [], gpu.synchronize
 
     def interrupted():
         signal.raise_signal(signal.SIGINT)
