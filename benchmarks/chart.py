@@ -1,45 +1,56 @@
-"""Draws docs/speed.svg and rewrites the table in docs/performance.md from saved results."""
+"""Draws docs/speed.svg and rewrites the tables in docs/performance.md from saved results."""
 
 import argparse
 import json
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
-from .report import Verdict, judge
+from .report import Row, Verdict, judge
 from .runner import Result
 from .workloads import WORKLOADS
 
-BEGIN, END = "<!-- results:begin -->", "<!-- results:end -->"
+# The table for a group of workloads lies between `<!-- results: GROUP -->` and `<!-- end -->`.
+_TABLE = re.compile(r"(<!-- results: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 _ROOT = Path(__file__).parents[1]
 # The background is transparent, so each colour has a contrast of at least 4 with both white and near-black.
 _INK, _FASTER, _SLOWER = "#737b85", "#2a7fd4", "#c9601a"
 
 
-def read_verdicts(path: Path) -> dict[str, Verdict]:
-    """The standard rows for which the file has a time of baracuda's, in the benchmark's order."""
+def read_rows(path: Path) -> list[Row]:
+    """The rows for which the file has a time of baracuda's, in the benchmark's order."""
     results: dict[str, list[Result]] = {}
     for record in json.loads(path.read_text(encoding="utf-8")):
         results.setdefault(record["workload"], []).append(Result(record["impl"], float(record["us"])))
-    verdicts = {row.name: judge(row, results.get(row.name, [])) for row in WORKLOADS if row.group == "standard"}
-    return {name: verdict for name, verdict in verdicts.items() if verdict.us}
+    return [(row, results[row.name]) for row in WORKLOADS if judge(row, results.get(row.name, [])).us]
 
 
-def with_table(page: str, verdicts: dict[str, Verdict]) -> str:
-    """The page with a new table between its two markers."""
-    before, _, rest = page.partition(BEGIN)
-    _, found, after = rest.partition(END)
-    if not found:
-        raise ValueError(f"expected the page to have the lines {BEGIN} and {END}")
-    lines = ["| workload | baracuda, us | baseline | baseline, us | ratio |", "|---|--:|---|--:|--:|"]
-    for name, verdict in verdicts.items():
+def table(rows: Sequence[Row]) -> str:
+    """Markdown, without the columns that no row fills."""
+    lines = [["workload", "us", "baseline", "its us", "ratio", "cuDNN, us"]]
+    for workload, results in rows:
+        verdict = judge(workload, results)
         ratio = verdict.ratio and f"{float(verdict.ratio):.2f}"
-        lines.append(f"| `{name}` | {verdict.us} | {verdict.baseline} | {verdict.baseline_us} | {ratio} |")
-    return "\n".join([before + BEGIN, *lines, END + after])
+        cudnn = "".join(f"{result.us:.1f}" for result in results if result.impl == "torch cudnn")
+        lines.append([f"`{workload.name}`", verdict.us, verdict.baseline, verdict.baseline_us, ratio, cudnn])
+    columns = [
+        (title, "---" if title in ("workload", "baseline") else "--:", *cells)
+        for title, *cells in zip(*lines, strict=True)
+        if any(cells)
+    ]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in zip(*columns, strict=True))
+
+
+def with_tables(page: str, rows: Sequence[Row]) -> str:
+    page, count = _TABLE.subn(lambda m: m[1] + table([row for row in rows if row[0].group == m[2]]) + m[3], page)
+    if not count:
+        raise ValueError("expected the page to have lines such as <!-- results: standard --> and <!-- end -->")
+    return page
 
 
 def draw(verdicts: dict[str, Verdict], path: Path) -> None:
@@ -84,9 +95,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     page = args.docs / "performance.md"
     try:
-        verdicts = read_verdicts(args.results)
-        text = with_table(page.read_text(encoding="utf-8"), verdicts)
-        draw(verdicts, args.docs / "speed.svg")
+        rows = read_rows(args.results)
+        text = with_tables(page.read_text(encoding="utf-8"), rows)
+        draw(
+            {row.name: judge(row, results) for row, results in rows if row.group == "standard"}, args.docs / "speed.svg"
+        )
         page.write_text(text, encoding="utf-8")
     except (OSError, ValueError) as error:
         parser.error(str(error))

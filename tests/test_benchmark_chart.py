@@ -11,6 +11,8 @@ TIMES = [
     ("decode-8x1k", "flashinfer xqa", 25),
     ("decode-64x4k", "baracuda", 730),
     ("prefill-4x4k", "flashinfer fa3", 1000),
+    ("prefill-32x512", "baracuda", 77),
+    ("prefill-32x512", "torch cudnn", 187),
     ("host-run", "baracuda", 12),
     ("sweep-decode-base", "baracuda", 400),
 ]
@@ -24,21 +26,29 @@ def draw(folder, page, times=TIMES):
     return (folder / "performance.md").read_text(), (folder / "speed.svg").read_text()
 
 
-def test_the_table_and_the_chart_show_the_measured_standard_rows(tmp_path):
-    page, svg = draw(tmp_path, f"above\n{chart.BEGIN}\nstale\n{chart.END}\nbelow\n")
-    assert page.splitlines()[4:] == [
-        "| `decode-64x4k` | 730.0 | flashinfer (recorded) | 365.0 | 0.50 |",
-        "| `decode-8x1k` | 10.0 | flashinfer xqa | 25.0 | 2.50 |",
-        "| `host-run` | 12.0 |  |  |  |",
-        chart.END,
-        "below",
+def marked(group, inside=""):
+    return f"<!-- results: {group} -->\n{inside}<!-- end -->\n"
+
+
+def test_the_tables_show_the_measured_rows_and_the_chart_the_standard_ones(tmp_path):
+    page, svg = draw(tmp_path, "above\n" + marked("standard", "stale\n") + "between\n" + marked("sweep"))
+    assert [line for line in page.splitlines() if "--" not in line] == [
+        "above",
+        "| workload | us | baseline | its us | ratio | cuDNN, us |",
+        "| `decode-64x4k` | 730.0 | flashinfer (recorded) | 365.0 | 0.50 |  |",
+        "| `decode-8x1k` | 10.0 | flashinfer xqa | 25.0 | 2.50 |  |",
+        "| `prefill-32x512` | 77.0 | flashinfer (recorded) | 308.0 | 4.00 | 187.0 |",
+        "| `host-run` | 12.0 |  |  |  |  |",
+        "between",
+        "| workload | us |",
+        "| `sweep-decode-base` | 400.0 |",
     ]
     assert page.startswith("above\n") and ElementTree.fromstring(svg).tag.endswith("svg")
     assert "2.50x" in svg and "0.50x" in svg and "prefill-4x4k" not in svg
     assert draw(tmp_path, page) == (page, svg)
 
 
-@pytest.mark.parametrize(("page", "times"), [("no markers", TIMES), (chart.BEGIN + chart.END, [])])
+@pytest.mark.parametrize(("page", "times"), [("no markers", TIMES), (marked("standard"), [])])
 def test_bad_input_changes_nothing(tmp_path, page, times):
     with pytest.raises(SystemExit):
         draw(tmp_path, page, times)

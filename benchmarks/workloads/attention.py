@@ -100,6 +100,8 @@ def _sweep() -> Iterator[Workload]:
         "group8": {"heads": 64},
         "page1": {"page_size": 1},
         "page64": {"page_size": 64},
+        "fp8": {"kv_dtype": "float8_e4m3fn"},
+        "plain": {"kernel": "plain"},
     }
     odd_lens = tuple(3001 + 37 * seq for seq in range(61))
     for kind, base, odd in (
