@@ -1,6 +1,5 @@
 """Attention's options, validated, and the part of a problem that kernels are compiled for."""
 
-import numbers
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -96,7 +95,7 @@ _OPTION_NAMES = [field.name for field in fields(Options)]
 
 def finite_number(op: str, name: str, value: Any) -> float:
     value = unwrapped(value)
-    if not isinstance(value, numbers.Real) or not abs(value) <= LARGEST:
+    if not isinstance(value, int | float) or not abs(value) <= LARGEST:
         raise InvalidInput(f"{op}: expected {name} to be a finite number, got {value!r}")
     return float(value)
 
