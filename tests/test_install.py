@@ -1,4 +1,4 @@
-"""baracuda as users get it: installed with only its base dependencies, and run far from the checkout."""
+"""baracuda as users get it: installed in an environment of its own, and run far from the checkout."""
 
 import os
 import shutil
@@ -10,6 +10,10 @@ from pathlib import Path
 
 import pytest
 from prerequisites import missing
+
+import baracuda as bc
+from baracuda import models
+from baracuda.cli.model_options import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[1]
 MAPPED = ("backends", "paged_kv", "shaders")
@@ -49,21 +53,23 @@ def wheel(repository, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
-def installed(request, repository, tmp_path_factory):
-    """Runs one of the installation's programs, with no compiler on PATH, in a project whose folders have our names."""
+def install(requirement, tmp_path_factory):
+    """Gives a way to run its programs with no compiler on PATH, in a project whose modules have our folders' names."""
     prefix, project = tmp_path_factory.mktemp("venv"), tmp_path_factory.mktemp("project")
     builder = venv.EnvBuilder()
     builder.create(prefix)
     python = Path(builder.ensure_directories(prefix).env_exe)
-    source = request.getfixturevalue("wheel") if request.param == "wheel" else f"git+{repository.as_uri()}"
-    run(*PIP, "--python", python, "install", "--no-compile", source)
+    run(*PIP, "--python", python, "install", "--no-compile", requirement)
     for name in MAPPED:
-        (project / f"{name}.py").write_text("raise SystemExit('the user\\'s own module was imported')")
-    variables = {"PATH": str(python.parent), "PYTHONPATH": str(project)}
-    return lambda program, *words, status=0: run(
-        python.with_name(program), *words, status=status, cwd=project, env=variables
-    )
+        (project / f"{name}.py").write_text("raise SystemExit('a module of the project was imported')")
+    options = {"cwd": project, "env": {"PATH": str(python.parent), "PYTHONPATH": str(project)}}
+    return lambda program, *words, status=0: run(python.with_name(program), *words, status=status, **options)
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def installed(request, repository, tmp_path_factory):
+    source = request.getfixturevalue("wheel") if request.param == "wheel" else f"git+{repository.as_uri()}"
+    return install(source, tmp_path_factory)
 
 
 def test_the_wheel_is_pure_and_holds_the_sources_under_one_name(wheel):
@@ -92,3 +98,15 @@ def test_it_finds_its_templates(installed, wgpu):
 def test_what_is_not_installed_is_named(installed):
     assert "baracuda[cuda12] or baracuda[cuda13]" in installed("baracuda", "check", "--device=cuda", status=2)
     assert "baracuda[models]" in installed("baracuda", "generate", "Hello", status=2)
+
+
+def test_the_models_extra_alone_makes_the_real_model_talk(wheel, tmp_path_factory):
+    """Beside transformers, pip is held to older releases of the extra's packages than a user gets."""
+    try:
+        models.Checkpoint(DEFAULT_MODEL)
+    except bc.InvalidInput as error:
+        missing(str(error))
+    program = install(f"{wheel}[models]", tmp_path_factory)
+    assert "The sky is blue" in program(
+        "baracuda", "generate", "Why is the sky blue?", "--max-tokens=4", "--device=cpu"
+    )
