@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..plain import wide
+
 __all__ = ["merge_state", "merge_states"]
 
 State = tuple[NDArray[np.float64], NDArray[np.float64]]
@@ -14,7 +16,7 @@ State = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 def merge_states(outs: ArrayLike, lses: ArrayLike) -> State:
     """The state of the union of the key sets whose states are stacked on axis 0."""
-    values, logs = np.asarray(outs).astype(np.float64), np.asarray(lses).astype(np.float64)
+    values, logs = wide(outs), wide(lses)
     top = logs.max(axis=0, initial=-np.inf)
     weights = np.exp(logs - np.where(top == -np.inf, 0, top))
     total = np.maximum(weights.sum(axis=0), 1)  # below 1 only where every part is empty
@@ -24,4 +26,4 @@ def merge_states(outs: ArrayLike, lses: ArrayLike) -> State:
 
 def merge_state(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> State:
     """The state of the union of two key sets."""
-    return merge_states([out_a, out_b], [lse_a, lse_b])
+    return merge_states([wide(out_a), wide(out_b)], [wide(lse_a), wide(lse_b)])

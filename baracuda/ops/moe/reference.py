@@ -5,18 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..plain import plain, wide
 from .routing import Routing
 
 __all__ = ["linear", "moe_gemm", "moe_route", "moe_sum"]
 
 
-def _wide(x: ArrayLike) -> NDArray[np.float64]:
-    return np.asarray(x).astype(np.float64)
-
-
 def moe_route(expert_ids: ArrayLike, num_experts: int) -> Routing:
     """Each expert's pairs in turn, then those with no expert."""
-    ids = np.asarray(expert_ids)
+    ids = plain(expert_ids)
     flat = np.where((ids >= 0) & (ids < num_experts), ids.astype(np.int64), -1).ravel()
     groups = [np.flatnonzero(flat == expert) for expert in (*range(num_experts), -1)]
     pairs = np.concatenate(groups).astype(np.int32)
@@ -29,27 +26,27 @@ def moe_gemm(
 ) -> NDArray[np.float64]:
     """out[t, s] = weights[expert_ids[t, s]] @ x[t(, s)] * topk_weights[t, s]; zeros where there is no expert."""
     if isinstance(expert_ids, Routing):
-        unsorted = np.argsort(np.asarray(expert_ids.sorted_token_ids))
-        expert_ids = np.asarray(expert_ids.expert_ids)[unsorted].reshape(expert_ids.shape)
-    ids, inputs, matrices = np.asarray(expert_ids), _wide(x), np.asarray(weights)
+        unsorted = np.argsort(plain(expert_ids.sorted_token_ids))
+        expert_ids = plain(expert_ids.expert_ids)[unsorted].reshape(expert_ids.shape)
+    ids, inputs, matrices = plain(expert_ids), wide(x), plain(weights)
     matrices = matrices.swapaxes(1, 2) if transposed else matrices
     inputs = np.broadcast_to(inputs[:, None] if inputs.ndim == 2 else inputs, (*ids.shape, inputs.shape[-1]))
-    scales = np.ones(ids.shape) if topk_weights is None else _wide(topk_weights)
+    scales = np.ones(ids.shape) if topk_weights is None else wide(topk_weights)
     out = np.zeros((*ids.shape, matrices.shape[1]))
     for expert, matrix in enumerate(matrices):
         chosen = ids == expert
         if chosen.any():
-            out[chosen] = inputs[chosen] @ _wide(matrix).T * scales[chosen, None]
+            out[chosen] = inputs[chosen] @ wide(matrix).T * scales[chosen, None]
     return out
 
 
 def moe_sum(parts: ArrayLike) -> NDArray[np.float64]:
     """[T, topk, N] summed over topk."""
-    return np.asarray(_wide(parts).sum(axis=1))
+    return np.asarray(wide(parts).sum(axis=1))
 
 
 def linear(
     x: ArrayLike, weight: ArrayLike, *, bias: ArrayLike | None = None, residual: ArrayLike | None = None
 ) -> NDArray[np.float64]:
     """x @ weight.T + bias + residual."""
-    return _wide(x) @ _wide(weight).T + sum(_wide(added) for added in (bias, residual) if added is not None)
+    return wide(x) @ wide(weight).T + sum(wide(added) for added in (bias, residual) if added is not None)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..plain import plain, wide
+
 __all__ = ["causal_conv1d", "gated_delta_rule", "gdn_gating", "selective_scan"]
 
 Floats = NDArray[np.float64]
@@ -25,8 +27,8 @@ def selective_scan(
     **batching: Any,
 ) -> tuple[Floats, Floats]:
     """Mamba-2's scan: (y, state)."""
-    x, dt, a, b, c = map(_floats, (x, dt, a, b, c))
-    d, dt_bias = (np.zeros_like(a) if value is None else _floats(value) for value in (d, dt_bias))
+    x, dt, a, b, c = map(wide, (x, dt, a, b, c))
+    d, dt_bias = (np.zeros_like(a) if value is None else wide(value) for value in (d, dt_bias))
     heads = x.shape[2]
     b, c = (np.repeat(value, heads // value.shape[2], axis=2) for value in (b, c))
     step = np.clip(np.logaddexp(0.0, dt + dt_bias), dt_min, dt_max)
@@ -50,7 +52,7 @@ def gated_delta_rule(
     **batching: Any,
 ) -> tuple[Floats, Floats]:
     """The gated delta rule: (out, state)."""
-    q, k, v, g, beta = map(_floats, (q, k, v, g, beta))
+    q, k, v, g, beta = map(wide, (q, k, v, g, beta))
     heads = v.shape[2]
     q, k = (np.repeat(value, heads // value.shape[2], axis=2) for value in (q, k))
     out = np.zeros(v.shape)
@@ -71,19 +73,19 @@ def causal_conv1d(
     **batching: Any,
 ) -> tuple[Floats, Floats]:
     """The depthwise causal convolution: (y, state)."""
-    x, weight = _floats(x), _floats(weight)
+    x, weight = wide(x), wide(weight)
     y = np.zeros(x.shape)
     walk = Walk((x.shape[0], x.shape[2]), state, weight.shape, **batching)
     for (row, token), window in walk:
         window[:] = np.column_stack([window[:, 1:], x[row, :, token]])
-        total = (window * weight).sum(axis=1) + (0.0 if bias is None else _floats(bias))
+        total = (window * weight).sum(axis=1) + (0.0 if bias is None else wide(bias))
         y[row, :, token] = total if activation is None else total * _sigmoid(total)
     return y, walk.states
 
 
 def gdn_gating(b: ArrayLike, a: ArrayLike, a_log: ArrayLike, dt_bias: ArrayLike) -> tuple[Floats, Floats]:
     """The gates of the gated delta rule: (beta, g)."""
-    return _sigmoid(_floats(b)), -np.exp(_floats(a_log)) * np.logaddexp(0.0, _floats(a) + _floats(dt_bias))
+    return _sigmoid(wide(b)), -np.exp(wide(a_log)) * np.logaddexp(0.0, wide(a) + wide(dt_bias))
 
 
 class Walk:
@@ -104,12 +106,12 @@ class Walk:
         if lens is None:
             self.spans = [(row, 0, tokens) for row in range(rows)]
         else:
-            ends = np.cumsum(np.asarray(lens, np.int64))
+            ends = np.cumsum(plain(lens).astype(np.int64))
             self.spans = [(0, start, end) for start, end in zip([0, *ends], ends, strict=False)]
         count = len(self.spans)
-        self.states = np.zeros((count, *state_shape)) if state is None else _floats(state).copy()
-        self.slots = np.arange(count) if state_indices is None else np.asarray(state_indices)
-        self.resumes = np.broadcast_to(True if has_state is None else has_state, count)
+        self.states = np.zeros((count, *state_shape)) if state is None else wide(state)
+        self.slots = np.arange(count) if state_indices is None else plain(state_indices)
+        self.resumes = np.broadcast_to(True if has_state is None else plain(has_state), count)
         self.update = update_state or state is None
 
     def __iter__(self) -> Iterator[tuple[tuple[int, int], Floats]]:
@@ -123,10 +125,6 @@ class Walk:
             yield row, range(start, end), running
             if self.update:
                 self.states[slot] = running
-
-
-def _floats(value: ArrayLike) -> Floats:
-    return np.asarray(value).astype(np.float64)
 
 
 def _sigmoid(x: Floats) -> Floats:

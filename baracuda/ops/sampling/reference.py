@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..plain import plain, wide
 from .philox import Purpose, Streams
 
 __all__ = ["apply_penalties", "count_tokens", "filter_probs", "sample", "sample_probs", "verify_chain"]
@@ -23,9 +24,9 @@ def filter_probs(
     from_probs: bool = False,
 ) -> Floats:
     """The distribution that `sample` draws from; zeros for a row with NaN or no possible token."""
-    rows = np.asarray(logits).astype(np.float64)
+    rows = wide(logits)
     given = ((temperature, 1.0), (top_k, 0), (top_p, 1.0), (min_p, 0.0))
-    settings = [np.broadcast_to(off if value is None else value, len(rows)) for value, off in given]
+    settings = [np.broadcast_to(off if value is None else plain(value), len(rows)) for value, off in given]
     result = np.zeros(rows.shape)
     for index, (row, t, k, p, least) in enumerate(zip(rows, *settings, strict=True)):
         result[index] = _filter_row(row, float(t), int(k), float(p), float(least), joint, from_probs)
@@ -55,7 +56,10 @@ def _filter_row(
 
 
 def _streams(seed: ArrayLike | None, step: ArrayLike, rows: int) -> Streams:
-    return Streams.of(np.random.default_rng().integers(2**63) if seed is None else seed, step, rows)
+    if isinstance(seed, list | tuple):
+        # NumPy makes floats of a list with numbers on both sides of 2**63.
+        seed = np.array([int(x) % 2**64 for x in seed], np.uint64)
+    return Streams.of(np.random.default_rng().integers(2**63) if seed is None else plain(seed), plain(step), rows)
 
 
 def _draw(weights: Floats, exponentials: Floats) -> int:
@@ -86,13 +90,13 @@ def verify_chain(
     uniforms: ArrayLike | None = None,
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """Speculative sampling: the accepted drafts and one more token, and the number of accepted drafts."""
-    drafted, target = np.asarray(draft_ids), np.asarray(target_probs).astype(np.float64)
+    drafted, target = plain(draft_ids), wide(target_probs)
     batch, length = drafted.shape
     one_hot = drafted[..., None] == np.arange(target.shape[-1])
-    draft = np.asarray(one_hot if draft_probs is None else draft_probs).astype(np.float64)
+    draft = wide(one_hot if draft_probs is None else draft_probs)
     ids, accepted = np.full((batch, length + 1), -1, np.int32), np.zeros(batch, np.int32)
     streams = _streams(seed, step, batch)
-    draws = streams.uniforms(length) if uniforms is None else np.asarray(uniforms)
+    draws = streams.uniforms(length) if uniforms is None else plain(uniforms)
     for row, exponentials in enumerate(streams.exponentials(Purpose.RESIDUAL, target.shape[-1])):
         for at, token in enumerate([*drafted[row], -1]):
             wanted = target[row, at]
@@ -111,26 +115,28 @@ def apply_penalties(
     logits: ArrayLike,
     counts: ArrayLike,
     *,
-    repetition: ArrayLike = 1.0,
-    frequency: ArrayLike = 0.0,
-    presence: ArrayLike = 0.0,
+    repetition: ArrayLike | None = 1.0,
+    frequency: ArrayLike | None = 0.0,
+    presence: ArrayLike | None = 0.0,
     prompt_mask: ArrayLike | None = None,
     rows: ArrayLike | None = None,
 ) -> Floats:
     """The penalised logits, as a new array."""
-    before = np.asarray(logits).astype(np.float64)
-    lines = np.arange(len(before)) if rows is None else np.asarray(rows)
-    seen = np.maximum(np.asarray(counts)[lines], 0)
-    repeated = seen > 0 if prompt_mask is None else (seen > 0) | np.asarray(prompt_mask, bool)[lines]
-    factor, each, once = (np.asarray(x, np.float64).reshape(-1, 1) for x in (repetition, frequency, presence))
+    before = wide(logits)
+    lines = np.arange(len(before)) if rows is None else plain(rows)
+    pool = plain(counts)
+    seen = np.maximum(pool[lines], 0)
+    repeated = (seen > 0) | np.broadcast_to(prompt_mask is not None and plain(prompt_mask) != 0, pool.shape)[lines]
+    given = ((repetition, 1.0), (frequency, 0.0), (presence, 0.0))
+    factor, each, once = (wide(off if value is None else value).reshape(-1, 1) for value, off in given)
     after = np.where(repeated, np.where(before > 0, before / factor, before * factor), before)
     return np.where(lines[:, None] >= 0, after - each * seen - once * (seen > 0), before)
 
 
 def count_tokens(counts: ArrayLike, ids: ArrayLike, *, rows: ArrayLike | None = None) -> NDArray[np.int32]:
     """The counts with `ids` added, as a new array."""
-    result, tokens = np.array(counts, np.int32), np.asarray(ids)
-    for line, added in zip(range(len(tokens)) if rows is None else np.asarray(rows), tokens, strict=True):
+    result, tokens = plain(counts).astype(np.int32), plain(ids)
+    for line, added in zip(range(len(tokens)) if rows is None else plain(rows), tokens, strict=True):
         for token in np.atleast_1d(added):
             if line >= 0 and token >= 0:
                 result[line, token] += 1

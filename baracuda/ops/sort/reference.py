@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..plain import plain, wide
+
 __all__ = ["argsort", "sort", "topk", "topk_softmax"]
 
 
 def _exact(x: ArrayLike) -> NDArray[Any]:
-    values = np.asarray(x)
+    values = plain(x)
     return values if values.dtype.kind in "iu" else values.astype(np.float64)
 
 
@@ -37,7 +39,7 @@ def topk(x: ArrayLike, k: int) -> tuple[NDArray[Any], NDArray[np.int32]]:
 
 def topk_softmax(x: ArrayLike, k: int, renormalize: bool = True) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
     """Softmax weights of the k largest logits. +inf logits share the mass; a row of -inf gives zeros."""
-    logits, indices = sort(np.asarray(x).astype(np.float64), descending=True)
+    logits, indices = sort(wide(x), descending=True)
     if renormalize:
         logits = logits[..., :k]
     largest = logits[..., :1]
