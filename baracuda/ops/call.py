@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import backends, dtypes
 from ..backends import HOST, Array, Device, HostValue
-from ..dtypes import DType
+from ..dtypes import DType, HostArray
 from ..errors import InvalidInput
 from ..kernel import PACK, Kernel
 from .copy import copy_launch
@@ -48,6 +48,11 @@ def has_layout(array: Array, layout: Layout) -> bool:
     )
 
 
+def _rounded(host: HostArray) -> HostArray:
+    with np.errstate(over="ignore"):
+        return host.astype(dtypes.F32)
+
+
 class Call:
     """`arrays` are the op's array arguments: results are of the first one's kind, and any may name the device."""
 
@@ -70,6 +75,7 @@ class Call:
         self.allocate_scratch: Callable[[int], Array] = partial(self.device.empty, dtype=dtypes.U8, stream=self.stream)
         self.submit: Callable[[list[Any], int | None, object], None] = self.device.submit
         self._copies_back: list[tuple[Array, Array]] = []
+        self._changes_back: list[tuple[Array, Array]] = []
         # For each result, by id: the array, the caller's object for it, and whether the caller gave it.
         self._results: dict[int, tuple[Array, Any, bool]] = {}
 
@@ -86,6 +92,13 @@ class Call:
         if allowed is not None and array.dtype not in allowed:
             raise self.error(f"expected {name} to be {dtypes.names(allowed)}, got {array.dtype.name}")
         return array
+
+    def floats(self, name: str, x: Any) -> Array:
+        """A `view` of floats. A list, or host float64, which is NumPy's default, is rounded to float32."""
+        array = self.view(name, x)
+        if isinstance(x, list | tuple) or (self.is_host_value(array) and array.dtype == dtypes.F64):
+            return HOST.wrap(_rounded(array.host))
+        return array if array.dtype in dtypes.FLOATS else self.view(name, array, dtypes.FLOATS)
 
     def input(self, name: str, x: Any, allowed: Collection[DType] | None = None, layout: Layout = "packed") -> Array:
         """`x` on the device, in this layout. It may be the caller's object or a `view` of it."""
@@ -121,6 +134,17 @@ class Call:
     def inout(self, name: str, x: Any, allowed: Collection[DType] | None = None, layout: Layout = "packed") -> Array:
         """An array that the op updates in place. As a result it is the caller's own object."""
         return self._writable(name, x, self.view(name, x, allowed), layout, read_first=True)
+
+    def inout_floats(self, name: str, x: Any) -> Array:
+        """An `inout` of any layout. For host float64 the op updates a float32 copy, whose changes are written back."""
+        target = self.view(name, x)
+        if not (self.is_host_value(target) and target.dtype == dtypes.F64):
+            return self.inout(name, x, dtypes.FLOATS, "any")
+        self._check_writable(name, x, target)
+        array = self.input(name, _rounded(target.host))
+        self._changes_back.append((array, target))
+        self._results[id(array)] = (array, x, True)
+        return array
 
     def output(self, name: str, out: Any, shape: Shape, dtype: DType, layout: Layout = "packed") -> Array:
         """The array for a result, every element of which the op writes: the caller's `out`, or a new one."""
@@ -193,6 +217,9 @@ class Call:
         for source, dest in self._copies_back:
             if dest.device is not self.device:
                 dest.host[...] = self.device.read(source, self.stream)
+        for source, dest in self._changes_back:
+            updated = self.device.read(source, self.stream)
+            np.copyto(dest.host, updated, where=updated != _rounded(dest.host))
         entries = [self._results[id(result)] for result in results]
         handed = tuple(made if given else self.kind.deliver(made, self.stream) for _, made, given in entries)
         return handed if len(handed) > 1 else handed[0] if handed else None
@@ -213,11 +240,14 @@ class Call:
         self.copy(array, staged)
         return staged
 
-    def _writable(self, name: str, given: Any, target: Array, layout: Layout, read_first: bool) -> Array:
+    def _check_writable(self, name: str, given: Any, target: Array) -> None:
         if isinstance(given, list | tuple | int | float) or (target.device is HOST and not target.host.flags.writeable):
             raise self.error(f"expected {name} to be an array that can be written, got a read-only one or a list")
         if target.size and any(n > 1 and step == 0 for n, step in zip(target.shape, target.strides, strict=True)):
             raise self.error(f"expected {name} to have an element of its own for each index, got a broadcast view")
+
+    def _writable(self, name: str, given: Any, target: Array, layout: Layout, read_first: bool) -> Array:
+        self._check_writable(name, given, target)
         # WGSL writes whole words, so the last word of a row must not be shared with other data.
         written = target.nbytes if layout == "packed" or not target.shape else target.shape[-1] * target.dtype.itemsize
         splits_word = self.limits.backend == "wgpu" and layout != "any" and written % 4

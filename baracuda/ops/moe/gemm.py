@@ -30,7 +30,7 @@ def moe_gemm(
     routing = expert_ids if isinstance(expert_ids, Routing) else None
     ids = expert_ids if routing is None else routing.expert_ids
     call = Call("moe_gemm", device, stream, x, weights, ids, topk_weights, out)
-    x, weights = call.view("x", x, dtypes.FLOATS), call.view("weights", weights, dtypes.FLOATS)
+    x, weights = call.floats("x", x), call.floats("weights", weights)
     if weights.ndim != 3 or not 1 <= weights.shape[0] <= MAX_EXPERTS:
         axes = "[E, K, N]" if transposed else "[E, N, K]"
         raise call.error(f"expected weights {axes} with 1 to {MAX_EXPERTS} experts, got shape {weights.shape}")

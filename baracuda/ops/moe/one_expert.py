@@ -26,7 +26,7 @@ def linear(
     `residual` [T, N] may be `out`, and `out` may be a slice of columns. `kernel` forces a kernel family.
     """
     call = Call("linear", device, stream, x, weight, bias, residual, out)
-    x, weight = call.view("x", x, dtypes.FLOATS), call.view("weight", weight, dtypes.FLOATS)
+    x, weight = call.floats("x", x), call.floats("weight", weight)
     if x.ndim != 2 or weight.ndim != 2:
         raise call.error(f"expected x [T, K] and weight [N, K], got shapes {x.shape} and {weight.shape}")
     weights, shape = weight.strided((1, *weight.shape), (0, *weight.strides)), (x.shape[0], weight.shape[0])

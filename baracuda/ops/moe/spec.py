@@ -103,7 +103,7 @@ def divides_into(array: Array, count: int) -> bool:
 def check_operands(call: Call, x: Array, weights: Array, rows: int) -> None:
     """`weights` is [E, N, K]."""
     if x.dtype != weights.dtype and x.dtype.itemsize != 4:
-        raise call.error(f"expected x to be float32 or {weights.dtype.name} like the weights, got {x.dtype.name}")
+        raise call.error(f"expected x to be float32 or of the weights' type, {weights.dtype.name}, got {x.dtype.name}")
     if x.shape[-1] != weights.shape[-1]:
         raise call.error(f"expected x to have the weights' K = {weights.shape[-1]} last, got shape {x.shape}")
     if max(rows, *weights.shape) > MAX_EXTENT:

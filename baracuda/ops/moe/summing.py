@@ -4,7 +4,6 @@ import functools
 import math
 from typing import Any
 
-from ... import dtypes
 from ...dtypes import DType
 from ...kernel import Buffer, Kernel, Scalar
 from ..call import Call
@@ -18,7 +17,7 @@ _MAX_TOPK = 1 << 14
 def moe_sum(parts: Any, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
     """[T, topk, N] from `moe_gemm`, summed over topk in f32 and in a fixed order: [T, N] in the same dtype."""
     call = Call("moe_sum", device, stream, parts, out)
-    view = call.view("parts", parts, dtypes.FLOATS)
+    view = call.floats("parts", parts)
     if view.ndim != 3 or view.shape[1] > _MAX_TOPK:
         raise call.error(f"expected parts [T, topk, N] with topk at most {_MAX_TOPK}, got shape {view.shape}")
     tokens, topk, n = view.shape

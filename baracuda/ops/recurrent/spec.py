@@ -21,7 +21,7 @@ MAX_EXTENT = 1 << 30
 
 def activations(call: Call, name: str, x: Any, axes: str) -> Array:
     """A view of one of an op's main inputs, whose axes are named as in "B, T, H, P"."""
-    array = call.view(name, x, None if isinstance(x, list | tuple) else dtypes.FLOATS)
+    array = call.floats(name, x)
     if array.ndim != axes.count(",") + 1:
         raise call.error(f"expected {name} of shape [{axes}], got {array.shape}")
     return array

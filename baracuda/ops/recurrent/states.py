@@ -43,7 +43,7 @@ class States:
 
     def _adopt(self, rows: int | None, shape: Shape, out: Any, update_state: bool) -> None:
         call = self._call
-        view = call.view("state", self._given, dtypes.FLOATS)
+        view = call.floats("state", self._given)
         if view.shape[1:] != shape or rows not in (None, view.shape[0]):
             wanted = ", ".join(map(str, ("slots" if rows is None else rows, *shape)))
             raise call.error(f"expected state of shape ({wanted}), got {view.shape}")
@@ -53,7 +53,7 @@ class States:
             out = None
         copy = None if out is None else call.output("out[1]", out, view.shape, view.dtype, "any")
         if update_state:
-            self.array = call.inout("state", self._given, layout="any")
+            self.array = call.inout_floats("state", self._given)
             self._result, self._also_write = self.array if copy is None else copy, copy
         elif copy is None:
             self.array, self._result, self.update = call.input("state", view, layout="any"), None, False

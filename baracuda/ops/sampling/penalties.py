@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from ...backends import Argument, Array
-from ...dtypes import BOOL, FLOATS, I32, I64, INTEGERS, DType
+from ...dtypes import BOOL, I32, I64, INTEGERS, DType
 from ...kernel import Buffer, Kernel, Scalar
 from ..call import Call
 from . import host, settings
@@ -72,13 +72,13 @@ def _lines(call: Call, rows: Any, batch: int, counts: Array) -> Array | None:
 
 
 def view_logits(call: Call, logits: Any) -> Array:
-    array = call.view("logits", logits, FLOATS)
+    array = call.floats("logits", logits)
     check_shape(call, "logits", array, "rows", "vocabulary")
     return array
 
 
 def record_penalties(call: Call, given: Any, counts: Any, prompt_mask: Any, rows: Any, chosen: Settings) -> Array:
-    logits = call.inout("logits", given, FLOATS, "any")
+    logits = call.inout_floats("logits", given)
     batch, vocabulary = logits.shape
     seen = call.view("counts", counts, (*INTEGERS, BOOL))
     if seen.shape[1:] != (vocabulary,):

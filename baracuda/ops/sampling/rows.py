@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from ...backends import Array
-from ...dtypes import F32, F64, FLOATS, INTEGERS
+from ...dtypes import F32, INTEGERS
 from ..call import Call, has_layout
 
 MAX_VOCABULARY = 1 << 20
@@ -15,12 +13,12 @@ _BINDING_SLACK = 512
 
 
 def view(call: Call, name: str, x: Any, *axes: str) -> Array:
-    """Logits or probabilities where they lie. Host ones may be float64, which is NumPy's default."""
+    """Logits or probabilities where they lie. Host ones may also be float64 or integers."""
     array = call.view(name, x)
-    if call.is_host_value(array) and (array.dtype == F64 or array.dtype in INTEGERS):
-        with np.errstate(over="ignore"):
-            array = call.view(name, array.host.astype(F32))
-    check_shape(call, name, call.view(name, array, FLOATS), *axes)
+    if call.is_host_value(array) and array.dtype in INTEGERS:
+        array = call.view(name, array.host.astype(F32))
+    array = call.floats(name, array)
+    check_shape(call, name, array, *axes)
     return array
 
 
