@@ -42,7 +42,7 @@ class Problem:
             if values[token] < kept.min() or mass_above > self.top_p + 1e-3:
                 raise WrongResult(f"row {row} drew {token}, which the filters remove")
             if weights.max() < 0.5 * weights.sum():
-                greedy.append(mass_above == 0)
+                greedy.append(token == values.argmax())
         if len(greedy) >= 6 and all(greedy):
             raise WrongResult("every row drew its likeliest token")
 
