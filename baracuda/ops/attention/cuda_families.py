@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ... import dtypes
 from ...backends import Limits
 from ...errors import Unsupported
-from ...kernel import Kernel, TensorMap
+from ...kernel import Kernel, Scalar, TensorMap
 from . import boxes
 from .family import Family, arguments, constants, heads_in_tile, merge_arguments
 from .spec import Spec
@@ -68,7 +68,7 @@ def _family(
         return None
     kernel = Kernel(
         f"attention/{name}",
-        [*maps, *arguments(spec)],
+        [*maps, *arguments(spec), Scalar("work_words")],
         threads=384 if name == "hopper" else 128,
         shared_bytes=shared_bytes,
         min_blocks=blocks,

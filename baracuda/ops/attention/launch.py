@@ -48,6 +48,7 @@ def shared_values(spec: Spec, options: Options, operands: Operands, work: Array,
     scale = spec.head_dim**-0.5 if options.scale is None else options.scale
     values: dict[str, Any] = {
         "work": work,
+        "work_words": work.size,
         "partials": partials,
         "q_rows": operands.q_rows,
         "pool_size": operands.pool_size(spec),
