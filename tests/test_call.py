@@ -27,6 +27,26 @@ def test_narrow_floats_round_to_nearest_even_and_decode_exactly(device, dtype):
     np.testing.assert_array_equal(cast(probes, dtype, device=device).astype("f4"), probes.astype(dtype).astype("f4"))
 
 
+_X, _W = np.ones((1, 2, 2), "f4"), np.ones((2, 2), "f4")
+
+
+@pytest.mark.parametrize(
+    "mistake, name",
+    [
+        (lambda: bc.sample(_W, joint="no"), "joint"),
+        (lambda: bc.argsort(_W, _W), "descending"),
+        (lambda: bc.topk(_W, True), "k"),
+        (lambda: bc.moe_gemm(_W, _X, [[0], [0]], None, _W), "transposed"),
+        (lambda: bc.moe_gemm(_W, _X, [[True], [False]]), "expert_ids"),
+        (lambda: bc.causal_conv1d(_X, _W, _X.copy(), update_state=[False]), "update_state"),
+        (lambda: bc.causal_conv1d(_X, _W, _X.copy(), state_indices=[False]), "state_indices"),
+    ],
+)
+def test_switches_and_indices_do_not_pass_for_each_other(mistake, name):
+    with pytest.raises(bc.InvalidInput, match=f"expected {name} to"):
+        mistake()
+
+
 def test_strided_views_are_read_and_written_in_place(device):
     host = np.arange(5 * 7 * 3).reshape(5, 7, 3).astype("f2")
     target = device.zeros((9, 7), "f16")

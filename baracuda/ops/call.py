@@ -82,6 +82,12 @@ class Call:
     def error(self, message: str) -> InvalidInput:
         return InvalidInput(f"{self.op}: {message}")
 
+    def flag(self, name: str, value: Any) -> bool:
+        """Only True or False, so that an axis, a string or an array in a switch's place does not pass for True."""
+        if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+            raise self.error(f"expected {name} to be True or False, got {value!r}")
+        return bool(value)
+
     def view(self, name: str, x: Any, allowed: Collection[DType] | None = None) -> Array:
         """`x` where it lies, for its shape and dtype: on this call's device or, for host values, on the cpu."""
         if x is None:
@@ -121,6 +127,8 @@ class Call:
     def indices(self, name: str, x: Any, low: int, high: int, shape: Shape | None = None) -> Array:
         """int32 `values`. Host ones must lie in [low, high); a kernel must skip device ones that do not."""
         array = self.view(name, x)
+        if array.dtype == dtypes.BOOL:
+            raise self.error(f"expected {name} to hold integers, got a mask of bools")
         if array.size and self.is_host_value(array) and array.dtype in dtypes.INTEGERS:
             least, most = int(array.host.min()), int(array.host.max())
             if least < low or most >= high:

@@ -31,6 +31,7 @@ def moe_gemm(
     ids = expert_ids if routing is None else routing.expert_ids
     call = Call("moe_gemm", device, stream, x, weights, ids, topk_weights, out)
     x, weights = call.floats("x", x), call.floats("weights", weights)
+    transposed = call.flag("transposed", transposed)
     if weights.ndim != 3 or not 1 <= weights.shape[0] <= MAX_EXPERTS:
         axes = "[E, K, N]" if transposed else "[E, N, K]"
         raise call.error(f"expected weights {axes} with 1 to {MAX_EXPERTS} experts, got shape {weights.shape}")

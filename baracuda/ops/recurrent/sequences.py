@@ -113,7 +113,8 @@ def describe(
     for name, array in zip(Batching._fields, views, strict=True):
         if array is not None and array.shape != (count,) and (array.shape or array is not has_state):
             raise call.error(f"expected {name} of shape ({count},), one for each sequence, got {array.shape}")
-        if array is not None and array.size and array.dtype not in (*dtypes.INTEGERS, dtypes.BOOL):
+        kinds = (*dtypes.INTEGERS, dtypes.BOOL) if name == "has_state" else dtypes.INTEGERS
+        if array is not None and array.size and array.dtype not in kinds:
             raise call.error(f"expected {name} to hold integers, got {array.dtype.name}")
 
     lengths: list[int] | None = [tokens] * count

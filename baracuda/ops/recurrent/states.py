@@ -38,7 +38,9 @@ class States:
                 raise call.error("expected a pool of states for state_indices to pick from, got state=None")
             self.array = self._result = call.output("out[1]", out, (count, *shape), dtype, "any")
         else:
-            self._adopt(count if batching.state_indices is None else None, shape, out, bool(update_state))
+            self._adopt(
+                count if batching.state_indices is None else None, shape, out, call.flag("update_state", update_state)
+            )
         self.sequences = describe(call, count, tokens, batching, len(self.array), state is not None, self.update)
 
     def _adopt(self, rows: int | None, shape: Shape, out: Any, update_state: bool) -> None:

@@ -52,7 +52,7 @@ def sample_probs(
 def _sample(call: Call, given: Any, values: tuple[Any, ...], joint: bool, from_probs: bool, out: Any) -> Any:
     array = rows.view(call, "probs" if from_probs else "logits", given, "rows", "vocabulary")
     chosen = settings.read(call, len(array), FILTERS + RANDOMNESS, values)
-    return call.finish(draw.record_sample(call, array, chosen, bool(joint), from_probs, out))
+    return call.finish(draw.record_sample(call, array, chosen, call.flag("joint", joint), from_probs, out))
 
 
 def filter_probs(
@@ -72,7 +72,7 @@ def filter_probs(
     call = Call("filter_probs", device, stream, logits, out, *values)
     array = rows.view(call, "logits", logits, "rows", "vocabulary")
     chosen = settings.read(call, len(array), FILTERS, values)
-    return call.finish(draw.record_filter(call, array, chosen, bool(joint), False, out))
+    return call.finish(draw.record_filter(call, array, chosen, call.flag("joint", joint), False, out))
 
 
 def verify_chain(

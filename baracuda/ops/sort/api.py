@@ -1,13 +1,13 @@
 """argsort, sort, topk and topk_softmax. Each works along the last axis."""
 
 import math
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from ... import dtypes
 from ...backends import Array
+from ...layouts import whole_number
 from ..call import Call
 from ..overlap import apart_from
 from .launch import record
@@ -19,7 +19,7 @@ def argsort(x: Any, descending: bool = False, *, out: Any = None, device: Any = 
     call = Call("argsort", device, stream, x, out)
     keys = _keys(call, x, MAX_WIDTH)
     indices = call.output("out", out, keys.shape, dtypes.I32)
-    record(call, Ranking(_place(call, keys, indices), _rows(indices), _flag(call, "descending", descending)))
+    record(call, Ranking(_place(call, keys, indices), _rows(indices), call.flag("descending", descending)))
     return call.finish(indices)
 
 
@@ -39,7 +39,7 @@ def sort(
         raise call.error("expected out to be (None, indices) with in_place=True, got an array for the values")
     values, indices = _outputs(call, (x, given[1]) if in_place else given, "values", keys.shape, keys.dtype)
     keys = _place(call, keys, values, indices)
-    record(call, Ranking(keys, _rows(indices), _flag(call, "descending", descending), _rows(values)))
+    record(call, Ranking(keys, _rows(indices), call.flag("descending", descending), _rows(values)))
     return call.finish(values, indices)
 
 
@@ -65,19 +65,12 @@ def topk_softmax(
     if keys.dtype not in dtypes.FLOATS:
         keys = call.values("x", keys, dtypes.F32)
     keys = _place(call, keys, weights, indices)
-    record(call, Ranking(keys, _rows(indices), True, None, _rows(weights), _flag(call, "renormalize", renormalize)))
+    record(call, Ranking(keys, _rows(indices), True, None, _rows(weights), call.flag("renormalize", renormalize)))
     return call.finish(weights, indices)
 
 
 def _arrays_in(out: Any) -> tuple[Any, ...]:
     return tuple(out) if isinstance(out, tuple | list) else ()
-
-
-def _flag(call: Call, name: str, value: Any) -> bool:
-    """NumPy and torch take an axis in this position, and -1 must not pass for True."""
-    if value not in (False, True):
-        raise call.error(f"expected {name} to be True or False, got {value!r}")
-    return bool(value)
 
 
 def _keys(call: Call, x: Any, max_width: int) -> Array:
@@ -92,9 +85,9 @@ def _keys(call: Call, x: Any, max_width: int) -> Array:
 
 
 def _top_shape(call: Call, keys: Array, k: int) -> tuple[int, ...]:
-    if not isinstance(k, Integral) or not 0 <= k <= keys.shape[-1]:
+    if (k := whole_number(call.op, "k", k)) > keys.shape[-1]:
         raise call.error(f"expected k to be an integer from 0 to the width, {keys.shape[-1]}, got {k!r}")
-    return (*keys.shape[:-1], int(k))
+    return (*keys.shape[:-1], k)
 
 
 def _outputs(
