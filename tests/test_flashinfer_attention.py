@@ -16,6 +16,7 @@ HEADS, KV_HEADS, DIM, PAGE = 6, 2, 128, 16
 Q_LENS, KV_LENS = [5, 1, 19], [37, 16, 19]
 TABLE = bc.PageTable([[5, 2, 7], [0], [3, 6]], KV_LENS, PAGE)
 TOLERANCE = 0.02
+_METHODS = ("__init__", "plan", "run", "forward")
 
 
 def inputs(place):
@@ -156,7 +157,7 @@ def test_against_flashinfer(scenario, cuda):
 @pytest.mark.parametrize("name", shim.__all__)
 def test_argument_orders_and_defaults_are_flashinfers(name):
     pair = getattr(shim, name), getattr(pytest.importorskip("flashinfer"), name)
-    methods = [[getattr(x, m) for x in pair] for m in ("__init__", "plan", "run")] if "Wrapper" in name else [pair]
+    methods = [[getattr(x, m) for x in pair] for m in _METHODS] if "Wrapper" in name else [pair]
     for functions in methods:
         ours, theirs = (
             [(p.name, p.default) for p in inspect.signature(f).parameters.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
@@ -205,6 +206,31 @@ def test_options_that_are_lacking_raise_by_name(x):
         for name, value in options.items():
             with pytest.raises(bc.Unsupported, match=name):
                 call(**{name: value})
+
+
+@pytest.mark.parametrize("use_cuda_graph", [False, True])
+def test_forward_takes_its_own_options_and_follows_later_plans(x, use_cuda_graph):
+    decode = shim.BatchDecodeWithPagedKVCacheWrapper(x.workspace, "NHD", use_cuda_graph, False, *x.csr)
+    k, v = x.cache.unbind(1)
+    for csr in (([0, 1, 2, 3], [4, 1, 0], [2, 9, 16]), [index.tolist() for index in x.csr]):
+        decode.begin_forward(*map(x.ints, csr), HEADS, KV_HEADS, DIM, PAGE, q_data_type="bfloat16")
+        want = partial(reference, "paged_attention", x.q[:3], k, v, bc.PageTable.from_csr(*csr, PAGE))
+        got = decode.forward_return_lse(x.q[:3], x.cache, sm_scale=0.2, window_left=3)
+        assert_close(got, base_two(want(scale=0.2, window_left=3, return_lse=True)), TOLERANCE)
+        assert_close(decode.forward(x.q[:3], x.cache), want(), TOLERANCE)
+        decode.end_forward()
+
+
+def test_forward_decides_whether_prefill_is_causal(x):
+    paged = shim.BatchPrefillWithPagedKVCacheWrapper(x.workspace)
+    ragged = shim.BatchPrefillWithRaggedKVCacheWrapper(x.workspace)
+    paged.begin_forward(x.qo_indptr, *x.csr, HEADS, KV_HEADS, DIM, PAGE, q_data_type="bfloat16")
+    ragged.begin_forward(x.qo_indptr, x.ints([0, 37, 53, 72]), HEADS, KV_HEADS, DIM, q_data_type="bfloat16")
+    for causal in (True, False):
+        want = reference("paged_attention", x.q, *x.cache.unbind(1), TABLE, Q_LENS, causal=causal)
+        assert_close(paged.forward(x.q, x.cache, causal), want, TOLERANCE)
+        want = reference("ragged_attention", x.q, x.k, x.v, Q_LENS, KV_LENS, causal=causal)
+        assert_close(ragged.forward(x.q, x.k, x.v, causal), want, TOLERANCE)
 
 
 def test_a_refused_plan_leaves_the_last_one(x):

@@ -1,5 +1,7 @@
 """What the three batch wrappers share: one `AttentionPlan`, updated for as long as its configuration holds."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from ._conventions import (
     check_lse,
     on_host,
     refuse,
+    score_options,
     score_scale,
     split_cache,
 )
@@ -35,6 +38,11 @@ class Wrapper:
         self._capacities: dict[str, Any] = {}
         self._configuration: dict[str, Any] = {}
         self._plan: bc.AttentionPlan | None = None
+        # The batch that the plan was built on, which fixes its capacities, and the latest one.
+        self._first_batch: tuple[Any, ...] = ()
+        self._batch: tuple[Any, ...] = ()
+        # For `forward`: plans of the same batch under other score options.
+        self._variants: dict[tuple[Any, ...], bc.AttentionPlan] = {}
 
     def _reserve(self, indptr: Tensor | None, indices: Tensor | None = None, *, paged: bool) -> None:
         """Under `use_cuda_graph`, the sizes of the caller's buffers bound every later batch."""
@@ -53,16 +61,42 @@ class Wrapper:
         configuration |= {"dtype": dtype, "kv_dtype": dtypes.resolve(dtype if stored is None else stored, self._op)}
         described = configuration | {"page_size": getattr(keys, "page_size", None), "custom_mask": masks is not None}
         if self._plan is not None and described == self._configuration:
-            self._plan.update(keys, q_lens, masks)
+            for plan in (self._plan, *self._variants.values()):
+                plan.update(keys, q_lens, masks)
+            self._batch = keys, q_lens, masks
             return
         if self._plan is not None and self.is_cuda_graph_enabled:
             # A captured graph would go on running the old plan.
             changed = sorted(name for name in described if described[name] != self._configuration.get(name))
             raise bc.InvalidInput(f"{self._op}: expected only the batch to change under use_cuda_graph, got {changed}")
-        self._plan = bc.AttentionPlan(
-            keys, q_lens, mask=masks, layout=self._layout, device=self._device, **self._capacities, **configuration
+        self._plan = self._build(keys, q_lens, masks, described)
+        self._configuration, self._variants = described, {}
+        self._first_batch = self._batch = keys, q_lens, masks
+
+    def _build(self, keys: Any, q_lens: Any, masks: Any, described: dict[str, Any]) -> bc.AttentionPlan:
+        options = {name: value for name, value in described.items() if name not in ("page_size", "custom_mask")}
+        return bc.AttentionPlan(
+            keys, q_lens, mask=masks, layout=self._layout, device=self._device, **self._capacities, **options
         )
-        self._configuration = described
+
+    @contextmanager
+    def _scoring(self, causal: bool, *scores: Any) -> Iterator[None]:
+        """Within this, runs take these arguments of `score_options` in place of the planned ones."""
+        if self._plan is None:
+            raise bc.InvalidInput(f"{self._op}: expected begin_forward() before forward()")
+        plan, planned, key = self._plan, self._configuration, (causal, *scores)
+        wanted = {name: value for name, value in planned.items() if name != "alibi_slopes"}
+        wanted |= score_options(self._op, planned["num_heads"], causal and not planned["custom_mask"], *scores)
+        if wanted != planned and key not in self._variants:
+            keys, q_lens, masks = self._first_batch
+            variant = self._build(keys, q_lens, masks, wanted)
+            variant.update(*self._batch)
+            self._variants[key] = variant
+        self._plan, self._configuration = self._variants.get(key, plan), wanted
+        try:
+            yield
+        finally:
+            self._plan, self._configuration = plan, planned
 
     def _run(self, q: Tensor, k: Tensor, v: Tensor, lse: Tensor | None, return_lse: bool, **arguments: Any) -> Any:
         if self._plan is None:

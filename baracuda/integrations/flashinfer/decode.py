@@ -8,7 +8,7 @@ from torch import Tensor
 import baracuda as bc
 
 from ._conventions import check_output_dtype, page_table, refuse, score_options, score_scale, single_attention
-from ._wrapper import PagedWrapper
+from ._deprecated import DecodeForward
 
 
 def single_decode_with_kv_cache(
@@ -38,7 +38,7 @@ def single_decode_with_kv_cache(
     return (result[0][0], result[1][0]) if return_lse else result[0]
 
 
-class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
+class BatchDecodeWithPagedKVCacheWrapper(DecodeForward):
     """Decode over a paged cache: `plan` once a step, `run` once a layer."""
 
     def __init__(

@@ -18,7 +18,7 @@ from ._conventions import (
     score_scale,
     single_attention,
 )
-from ._wrapper import PagedWrapper, Wrapper
+from ._deprecated import PagedPrefillForward, RaggedPrefillForward
 
 
 def single_prefill_with_kv_cache(
@@ -64,7 +64,7 @@ def single_prefill_with_kv_cache(
 single_prefill_with_kv_cache_return_lse = partial(single_prefill_with_kv_cache, return_lse=True)
 
 
-class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
+class BatchPrefillWithPagedKVCacheWrapper(PagedPrefillForward):
     """Prefill over a paged cache: `plan` once a step, `run` once a layer."""
 
     def __init__(
@@ -142,7 +142,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
         )
 
 
-class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
+class BatchPrefillWithRaggedKVCacheWrapper(RaggedPrefillForward):
     """Prefill over keys that are packed along the token axis."""
 
     def __init__(
