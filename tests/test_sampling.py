@@ -173,6 +173,12 @@ def test_penalties_reach_the_last_cell_and_no_other(device):
     assert (after[-1, -1], np.count_nonzero(after)) == (2.25, 1)
 
 
+def test_penalties_with_out_keep_the_logits(device):
+    logits, out = device.array([[4, -4, 4]], "float16"), device.zeros((1, 3), "float16")
+    assert bc.apply_penalties(logits, [[1, 1, 0]], repetition=2, out=out) is out
+    assert (logits.numpy().tolist(), out.numpy().tolist()) == ([[4, -4, 4]], [[2, -8, 4]])
+
+
 def test_penalties_on_each_kind_of_token(device):
     logits = np.float32([[4, -4, 4, -4, 4]])
     options = {"repetition": 2, "frequency": 1, "presence": 0.5, "prompt_mask": [[0, 1, 1, 1, 0]]}

@@ -106,18 +106,19 @@ def apply_penalties(
     presence: Any = 0.0,
     prompt_mask: Any = None,
     rows: Any = None,
+    out: Any = None,
     device: Any = None,
     stream: Any = None,
 ) -> Any:
     """Penalise `logits` [B, V] in place where `counts` is above 0, and return them.
 
     A token that is only in `prompt_mask` gets the repetition penalty alone. `rows` [B] picks each row's counts and
-    mask from a pool; -1 leaves a row as it is.
+    mask from a pool; -1 leaves a row as it is. With `out`, the result goes there and the logits stay as they are.
     """
     values = (repetition, frequency, presence)
-    call = Call("apply_penalties", device, stream, logits, counts, prompt_mask, rows, *values)
+    call = Call("apply_penalties", device, stream, logits, counts, prompt_mask, rows, out, *values)
     chosen = settings.read(call, len(penalties.view_logits(call, logits)), PENALTIES, values)
-    return call.finish(penalties.record_penalties(call, logits, counts, prompt_mask, rows, chosen))
+    return call.finish(penalties.record_penalties(call, logits, counts, prompt_mask, rows, chosen, out))
 
 
 def count_tokens(counts: Any, ids: Any, *, rows: Any = None, device: Any = None, stream: Any = None) -> Any:

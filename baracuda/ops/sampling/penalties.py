@@ -7,6 +7,7 @@ from ...backends import Argument, Array
 from ...dtypes import BOOL, I32, I64, INTEGERS, DType
 from ...kernel import Buffer, Kernel, Scalar
 from ..call import Call
+from ..overlap import apart_from
 from . import host, settings
 from .rows import check_shape, row_ranges
 from .settings import PENALTIES, Settings
@@ -77,8 +78,17 @@ def view_logits(call: Call, logits: Any) -> Array:
     return array
 
 
-def record_penalties(call: Call, given: Any, counts: Any, prompt_mask: Any, rows: Any, chosen: Settings) -> Array:
-    logits = call.inout_floats("logits", given)
+def _copied(call: Call, given: Any, out: Any) -> Array:
+    source = call.input("logits", view_logits(call, given), layout="any")
+    copy = call.output("out", out, source.shape, source.dtype, "any")
+    call.copy(apart_from(call, source, copy), copy)
+    return copy
+
+
+def record_penalties(
+    call: Call, given: Any, counts: Any, prompt_mask: Any, rows: Any, chosen: Settings, out: Any = None
+) -> Array:
+    logits = call.inout_floats("logits", given) if out is None or out is given else _copied(call, given, out)
     batch, vocabulary = logits.shape
     seen = call.view("counts", counts, (*INTEGERS, BOOL))
     if seen.shape[1:] != (vocabulary,):
