@@ -132,6 +132,7 @@ def test_an_interrupted_step_loses_nothing(host_model, monkeypatch, place):
         ([1] * 128, 1, "context is 128"),
         ([258], 1, "ids from 0 to 257"),
         ("text", 1, "list of token ids"),
+        ([[1], [1, 2]], 1, "list of token ids"),
         ([1], 0, "max_tokens"),
         ([1] * 60, 6, "never fit a cache of 64"),
     ],

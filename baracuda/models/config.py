@@ -49,7 +49,10 @@ class ModelConfig:
 
     def checked_tokens(self, op: str, tokens: Any, most: int) -> NDArray[np.int32]:
         """From 1 to `most` ids of this model's vocabulary."""
-        ids = np.asarray(tokens)
+        try:
+            ids = np.asarray(tokens)
+        except ValueError as error:
+            raise InvalidInput(f"{op}: expected a list of token ids, got lists of unequal length") from error
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise InvalidInput(f"{op}: expected a list of token ids, got {ids.dtype.name} of shape {ids.shape}")
         if not 0 < len(ids) <= most:
