@@ -92,6 +92,17 @@ def test_compiled_sampling_draws_what_eager_sampling_does(place):
         assert_close(run(step), draws(bc, step), 0)
 
 
+def test_options_for_each_row_or_head_may_be_lists(monkeypatch):
+    monkeypatch.setenv("BARACUDA_DEVICE", "cpu")
+    x = torch.randn(3, 2, 8)
+
+    def results(library):
+        tokens = library.sample(x[:, 0], temperature=[0, 1, 0.5], top_k=(0, 2, 3), seed=[1, 2, 3])
+        return tokens, library.attention(x, x, x, sinks=[0.5, -1.0])
+
+    assert_close(compiled(lambda: results(ops), "cpu")(), results(bc), 0)
+
+
 def test_unseeded_draws_differ_and_follow_torchs_seed(place):
     logits = torch.zeros(8, 300, device=place)
     run = compiled(lambda: (ops.sample(logits), ops.sample(logits)), place)
@@ -126,7 +137,7 @@ def test_mistakes_are_named(monkeypatch):
     x = torch.randn(3, 2, 8)
     for options, message in [
         ({"casual": True}, "casual"),
-        ({"sinks": [0, 0]}, "sinks"),
+        ({"sinks": "none"}, "sinks"),
         ({"soft_cap": -1}, "soft_cap"),
     ]:
         with pytest.raises(bc.InvalidInput, match=message):

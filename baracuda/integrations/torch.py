@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,7 +72,9 @@ class _Op:
             if option not in self._options:
                 known = ", ".join(self._options)
                 raise bc.InvalidInput(f"{self._name}: expected options among {known}; got {option!r}")
-            if self._options[option] == "Tensor" and not (value is None or isinstance(value, Tensor)):
+            if "Tensor" in self._options[option] and isinstance(value, list | tuple | np.ndarray):
+                options[option] = torch.as_tensor(value)
+            elif self._options[option] == "Tensor" and not (value is None or isinstance(value, Tensor)):
                 raise bc.InvalidInput(f"{self._name}: expected {option} to be a tensor, got {type(value).__name__}")
         values = []
         for option, kind, _ in self._places:
