@@ -41,7 +41,7 @@ def test_the_tiles_of_a_gpu(wgpu, name, floor):
     passes(name, device)
 
 
-@pytest.mark.parametrize("name", ["scaled-f16-by-head", "int8-token-scales-f32-page3"])
+@pytest.mark.parametrize("name", ["scaled-f16-by-head", "fp8-e4m3-token-scales-hnd"])
 def test_small_arrays_share_a_binding_at_the_floor(floor, name):
     passes(name, floor)
 
