@@ -49,7 +49,7 @@ def test_small_arrays_share_a_binding_at_the_floor(floor, name):
 def declared_bytes(source):
     """The workgroup memory in WGSL source, which wgpu does not hold against the limit."""
     text = re.sub(r"//.*|(?<=\d)u\b", "", source).replace("/", "//")
-    names = {"f32": 4, "u32": 4, "i32": 4, "vec4<f32>": 16, "vec4<i32>": 16, "Octet": 32}
+    names = {"f32": 4, "u32": 4, "i32": 4, "atomic<i32>": 4, "vec4<f32>": 16, "vec4<i32>": 16, "Octet": 32}
     for name, value in re.findall(r"^const (\w+) = ([\w *+/-]+);", text, re.M):
         names[name] = eval(value.removesuffix("f"), {}, names)
     for name, body in re.findall(r"^struct (RowQuad|StagedKey|State) {(.*?)}", text, re.M | re.S):
@@ -96,3 +96,15 @@ def test_a_long_sequence_outlasts_the_loop_cap_of_llvmpipe(wgpu):
         out, lse = bc.attention(q, k, v, batch_invariant=True, return_lse=True, kernel="prefill", device=device)
         np.testing.assert_allclose(out, 0.5, rtol=2e-3)
         np.testing.assert_allclose(lse, np.log(keys), rtol=1e-6)
+
+
+def test_int8_decode_follows_scores_that_rise_slowly_and_then_leap(wgpu):
+    """Its top lags behind a slow rise, and must catch up before the weights overflow."""
+    rng = np.random.default_rng(0)
+    k, v = np.zeros((256, 1, 8), I8), rng.integers(-127, 128, (256, 1, 8), I8)
+    k[:, 0, 0] = np.append(np.arange(200) // 25, rng.integers(120, 124, 56))
+    for keys in (200, 256):
+        arrays = np.ones((1, 1, 8), F32), k[:keys], v[:keys]
+        got = bc.attention(*arrays, scale=1, return_lse=True, kernel="decode", device=wgpu)
+        for result, exact in zip(got, bc.reference.attention(*arrays, scale=1, return_lse=True), strict=True):
+            np.testing.assert_allclose(result, exact, rtol=1e-5, atol=1e-4)

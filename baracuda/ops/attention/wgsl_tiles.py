@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...dtypes import I8
 from .spec import Spec
 
 _QUAD_BYTES = 16
@@ -42,6 +43,11 @@ class DecodeTile:
         return self.spec.kv_dtype.itemsize == 1
 
     @property
+    def lazy_top(self) -> bool:
+        """Whether a row's top is raised only once it is far exceeded. That pays only where decoding costs most."""
+        return self.spec.kv_dtype == I8
+
+    @property
     def v_lanes(self) -> int:
         return lanes_for(self.spec.v_head_dim)
 
@@ -65,7 +71,8 @@ class DecodeTile:
 
     @property
     def shared_bytes(self) -> int:
-        return _QUAD_BYTES * (self.exchange_quads + self.rows // 4 * self.keys) + 16 * self.keys
+        words = 4 * self.keys + self.lazy_top * self.keys // self.v_lanes
+        return _QUAD_BYTES * (self.exchange_quads + self.rows // 4 * self.keys) + 4 * words
 
     @property
     def passes_a_step(self) -> int:
