@@ -43,7 +43,7 @@ def torch_us(run: Run) -> float:
     return _replay_us(graph.replay)
 
 
-def queued_us(rounds: Callable[[int], object], sample_us: float = 40_000) -> float:
+def queued_us(rounds: Callable[[int], object], sample_us: float = 40_000, warm_s: float = 0.5) -> float:
     """`rounds(n)` does something n times and waits for it. Times it with n large enough to hide the wait."""
     rounds(1)
     count = 1
@@ -51,6 +51,10 @@ def queued_us(rounds: Callable[[int], object], sample_us: float = 40_000) -> flo
         count = max(1, min(500, int(sample_us * count / wall_us(rounds, count))))
         if count == 1:
             break
+    # Through Vulkan, a card's first runs of a kernel can take twice as long as its later ones.
+    warm_until = time.perf_counter() + warm_s
+    while time.perf_counter() < warm_until:
+        rounds(count)
     return statistics.median(wall_us(rounds, count) for _ in range(3)) / count
 
 
@@ -98,7 +102,8 @@ def _batched_us(device: Any, *runs: Run) -> float:
                     run()
         device.synchronize()
 
-    return queued_us(rounds) / len(runs)
+    on_host = device.limits.software or device.backend == "cpu"
+    return (queued_us(rounds, warm_s=0) if on_host else queued_us(rounds)) / len(runs)
 
 
 def _replay_us(replay: Run, replays: int = 25) -> float:
