@@ -75,6 +75,8 @@ def step_case(seqs: int, context: int = 1024) -> Case:
         shortfall = logits.max(1) - logits[np.arange(len(logits)), request.tokens]
         if not shortfall.max() <= logits.std() / 4:
             raise WrongResult(f"a token's logit is {shortfall.max():.3g} below the best of the model in float32")
+        gc.collect()
+        release_cuda_memory()  # The peer needs the room.
         return us
 
     return Case(ours, {"transformers": partial(transformers_step.step_us, LLAMA_3_8B, seqs, context)})
