@@ -1,5 +1,6 @@
 """Whole layers built from the recurrent ops, against transformers' plain PyTorch code on random weights."""
 
+import sys
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,13 @@ pytest.importorskip("transformers")
 HIDDEN = 32
 # A prompt of more than one chunk, a second stretch, and two decode steps.
 STEPS = (70, 5, 1, 1)
+
+
+@pytest.fixture(autouse=True)
+def without_gpu_only_packages(monkeypatch):
+    """transformers takes their kernels if it can import them, even for tensors on the host."""
+    for package in ("fla", "causal_conv1d", "mamba_ssm"):
+        monkeypatch.setitem(sys.modules, package, None)
 
 
 def reference_op(name):
