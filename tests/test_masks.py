@@ -162,6 +162,22 @@ def test_long_masks_are_built_tiled_and_drawn_in_little_memory(build):
     assert peak < 100e6
 
 
+@pytest.mark.parametrize("block", [(2**30, 2**30), (2**31 - 1, 4), (4, 2**31 - 1)])
+def test_a_block_larger_than_the_mask_costs_only_the_mask(block):
+    visible = np.tri(40, dtype=bool)
+    for mask in (
+        masks.causal(40, block_size=block),
+        masks.tree(30, masks.chain_tree(10), block_size=block),
+        BlockMask.from_dense(visible, block),
+        BlockMask.from_function(lambda q, k: k <= q, 40, block),
+    ):
+        assert_holds(mask, visible)
+        assert mask.block_size == block
+        assert mask.nbytes < 2000
+        assert mask.picture() == masks.causal(40).picture()
+        np.testing.assert_equal(tile_mask(mask, 3, 37, 16, 32), tile_mask(masks.causal(40), 3, 37, 16, 32))
+
+
 def test_a_mask_is_a_snapshot():
     cols = np.array([0, 1], np.int32)
     mask = BlockMask.from_csr([0, 1, 2], cols, (4, 4), 2)

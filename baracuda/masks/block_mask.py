@@ -96,10 +96,10 @@ class BlockMask:
         rows, cols = rows[first], cols[first]
         if bits is None:
             return assemble(grid, [grid.full(rows, cols)])
-        visible, expected = checks.booleans(op, "bits", bits), (len(group), *grid.block)
+        visible, expected = checks.booleans(op, "bits", bits), (len(group), *grid.block_size)
         if visible.shape != expected and (visible.size or len(group)):
             raise InvalidInput(f"{op}: expected bits of shape {expected}, got {visible.shape}")
-        given = packed.pack(visible.reshape(expected))
+        given = packed.pack(visible.reshape(expected)[:, : grid.block[0], : grid.block[1]])
         words = given[first]
         repeats = np.flatnonzero(first[group] != np.arange(len(group)))
         np.bitwise_or.at(words, group[repeats], given[repeats])
@@ -107,6 +107,10 @@ class BlockMask:
         words &= packed.span(np.zeros_like(widths), widths, grid.block[1])[:, None]
         words[np.arange(grid.block[0]) >= heights[:, None]] = 0
         return assemble(grid, [grid.classify(rows, cols, words)])
+
+    @property
+    def _grid(self) -> Grid:
+        return Grid(self.shape, self.block_size)
 
     def to_dense(self) -> Bools:
         """Booleans [queries, keys], true where the key is visible."""
@@ -117,14 +121,14 @@ class BlockMask:
         """The masked share of elements."""
         full = self._pattern == FULL
         rows = np.repeat(np.arange(len(self.row_ptr) - 1), np.diff(self.row_ptr))
-        heights, widths = Grid(self.shape, self.block_size).extents(rows[full], self.col_idx[full].astype(np.int64))
+        heights, widths = self._grid.extents(rows[full], self.col_idx[full].astype(np.int64))
         visible = int((heights * widths).sum() + packed.count(self._words).sum())
         return 1 - visible / (self.shape[0] * self.shape[1]) if all(self.shape) else 0.0
 
     @property
     def block_sparsity(self) -> float:
         """The share of blocks that are empty, and so are never read."""
-        down, across = Grid(self.shape, self.block_size).counts
+        down, across = self._grid.counts
         return 1 - len(self.col_idx) / (down * across) if down and across else 0.0
 
     @property
@@ -155,7 +159,7 @@ def _csr_rows(op: str, grid: Grid, row_ptr: Ints, cols: Ints) -> Ints:
     if len(row_ptr) != down + 1:
         raise InvalidInput(
             f"{op}: expected row_ptr to have {down + 1} entries for {grid.shape[0]} rows in blocks of "
-            f"{grid.block[0]}, got {len(row_ptr)}"
+            f"{grid.block_size[0]}, got {len(row_ptr)}"
         )
     if row_ptr[0] != 0 or row_ptr[-1] != len(cols):
         raise InvalidInput(
@@ -185,4 +189,4 @@ def assemble(grid: Grid, pieces: Sequence[Blocks]) -> BlockMask:
     words = np.concatenate([piece.words for piece in pieces])
     for array in (row_ptr, col_idx, pattern, words):
         array.flags.writeable = False
-    return BlockMask(grid.shape, grid.block, row_ptr, col_idx, pattern, words)
+    return BlockMask(grid.shape, grid.block_size, row_ptr, col_idx, pattern, words)

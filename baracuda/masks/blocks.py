@@ -26,7 +26,13 @@ class Grid(NamedTuple):
     """A mask's shape, cut into blocks."""
 
     shape: tuple[int, int]
-    block: tuple[int, int]
+    block_size: tuple[int, int]
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The block size cut down to the shape: the same blocks, with no memory spent on what lies outside."""
+        (height, width), (r, c) = self.shape, self.block_size
+        return min(r, max(height, 1)), min(c, max(width, 1))
 
     @property
     def counts(self) -> tuple[int, int]:

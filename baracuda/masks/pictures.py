@@ -22,7 +22,7 @@ def _density(mask: BlockMask, size: int) -> NDArray[np.float64]:
     """The visible share of each cell, on a grid of at most size x size."""
     if not all(mask.shape):
         return np.zeros((0, 0))
-    r, c = mask.block_size
+    r, c = mask._grid.block
     row_edges, col_edges = (np.arange(min(size, n) + 1) * n // min(size, n) for n in mask.shape)
     cells = []
     for top, bottom in pairwise(row_edges.tolist()):

@@ -105,7 +105,7 @@ def _stored(mask: BlockMask, row_start: int, row_end: int) -> tuple[Ints, Ints, 
 
 
 def _overlaps(mask: BlockMask, first_row: int, num_rows: int, tile_rows: int, tile_cols: int, across: int) -> _Overlaps:
-    r, c = mask.block_size
+    r, c = mask._grid.block
     rows, cols, pattern = _stored(mask, first_row, first_row + num_rows)
     block_top, block_left = rows * r - first_row, cols * c
     top, bottom = np.maximum(block_top, 0), np.minimum(block_top + r, num_rows)
@@ -148,7 +148,7 @@ def _paint(canvas: Words, mask: BlockMask, overlaps: _Overlaps, tile_cols: int) 
 
 def dense_window(mask: BlockMask, row_start: int, row_end: int, col_start: int, col_end: int) -> Bools:
     """`mask.to_dense()[row_start:row_end, col_start:col_end]`, at the cost of that window alone."""
-    r, c = mask.block_size
+    r, c = mask._grid.block
     if row_end <= row_start or col_end <= col_start:
         return np.zeros((max(0, row_end - row_start), max(0, col_end - col_start)), np.bool_)
     top, left, right = row_start // r, col_start // c, -(-col_end // c)
