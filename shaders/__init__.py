@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from baracuda import dtypes
+from baracuda.arithmetic import ceil_div, round_up
 
 __all__ = ["render"]
 
@@ -24,7 +25,7 @@ def _environment(folder: str) -> jinja2.Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.globals.update(min=min, max=max, zip=zip, gcd=math.gcd)
+    environment.globals.update(min=min, max=max, zip=zip, gcd=math.gcd, ceil_div=ceil_div, round_up=round_up)
     environment.filters["type"] = dtypes.SHORT_NAMES.__getitem__
     return environment
 

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 MAPPED = ("backends", "paged_kv", "shaders")
 # A part may import only from rows above its own. "" is `baracuda` itself, the public API.
 LAYERS = [
-    ("errors",),
+    ("errors", "arithmetic"),
     ("dtypes",),
     ("backends", "shaders", "expr"),
     ("layouts", "kernel"),
