@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baracuda import masks
+from baracuda.arithmetic import ceil_div
 from baracuda.errors import InvalidInput
 from baracuda.masks import BlockMask
 from baracuda.masks.tiling import dense_window, tile_mask
@@ -62,8 +63,8 @@ def test_from_function_takes_an_offset_a_constant_and_many_strips():
 def test_from_csr_sorts_and_unites_entries(seed, block, with_bits):
     rng, (r, c) = np.random.default_rng(seed), block
     shape = int(rng.integers(1, 4 * r + 1)), int(rng.integers(1, 4 * c + 1))
-    counts = rng.integers(0, 5, -(-shape[0] // r))
-    cols = rng.integers(0, -(-shape[1] // c), counts.sum())
+    counts = rng.integers(0, 5, ceil_div(shape[0], r))
+    cols = rng.integers(0, ceil_div(shape[1], c), counts.sum())
     bits = rng.random((len(cols), r, c)) < (rng.choice([0, 0.5, 1], (len(cols), 1, 1)) if with_bits else 1)
     visible = np.zeros((4 * r, 4 * c), bool)
     for row, col, entry in zip(np.repeat(range(len(counts)), counts), cols, bits, strict=True):
@@ -122,7 +123,7 @@ def test_tiles_and_windows_match_the_dense_array(visible, block, tile_rows, tile
 
     tiles = tile_mask(mask, top, bottom - top, tile_rows, tile_cols)
     assert [array.dtype for array in tiles] == [np.int32, np.int32, np.int32, np.uint32]
-    assert tiles.bits.shape[1:] == (tile_rows + 1, -(-tile_cols // 32))
+    assert tiles.bits.shape[1:] == (tile_rows + 1, ceil_div(tile_cols, 32))
     entry = 0
     for row, y in enumerate(range(top, bottom, tile_rows)):
         assert tiles.row_ptr[row] == entry

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..arithmetic import ceil_div
+
 Words = NDArray[np.uint32]
 Ints = NDArray[np.signedinteger[Any]]
 Bools = NDArray[np.bool_]
@@ -16,12 +18,12 @@ _LOW_BITS = np.array([(1 << count) - 1 for count in range(33)], np.uint32)
 
 
 def word_count(columns: int) -> int:
-    return -(-columns // 32)
+    return ceil_div(columns, 32)
 
 
 def pack(visible: Bools) -> Words:
     packed = np.zeros((*visible.shape[:-1], 4 * word_count(visible.shape[-1])), np.uint8)
-    packed[..., : -(-visible.shape[-1] // 8)] = np.packbits(visible, axis=-1, bitorder="little")
+    packed[..., : ceil_div(visible.shape[-1], 8)] = np.packbits(visible, axis=-1, bitorder="little")
     return packed.view(np.uint32)
 
 

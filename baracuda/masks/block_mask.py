@@ -8,31 +8,25 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from ..errors import InvalidInput
 from . import bits as packed
 from . import checks, pictures
-from .bits import FULL, Bools, Ints, Words
+from .bits import FULL, Bools, Ints
 from .blocks import Blocks, Grid
 from .checks import DEFAULT_BLOCK, BlockSize
+from .storage import StoredMask
 from .tiling import dense_window
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class BlockMask:
+class BlockMask(StoredMask):
     """Which keys each query sees, as compressed sparse rows of blocks. Immutable.
 
     Empty blocks are not stored, and only partly visible ones have bits. Make one with `from_dense`, `from_csr`,
     `from_function` or a builder in `baracuda.masks`.
     """
-
-    shape: tuple[int, int]
-    block_size: tuple[int, int]
-    row_ptr: NDArray[np.int32]
-    col_idx: NDArray[np.int32]
-    _pattern: NDArray[np.int32]  # for each stored block: FULL, or an index into _words
-    _words: Words  # [partial blocks, block rows, words]
 
     @classmethod
     def from_dense(cls, visible: ArrayLike, block_size: BlockSize = DEFAULT_BLOCK) -> BlockMask:
@@ -107,10 +101,6 @@ class BlockMask:
         words &= packed.span(np.zeros_like(widths), widths, grid.block[1])[:, None]
         words[np.arange(grid.block[0]) >= heights[:, None]] = 0
         return assemble(grid, [grid.classify(rows, cols, words)])
-
-    @property
-    def _grid(self) -> Grid:
-        return Grid(self.shape, self.block_size)
 
     def to_dense(self) -> Bools:
         """Booleans [queries, keys], true where the key is visible."""

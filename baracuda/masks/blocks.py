@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..arithmetic import ceil_div
 from . import bits
 from .bits import FULL, Bools, Ints, Words
 
@@ -36,7 +37,7 @@ class Grid(NamedTuple):
 
     @property
     def counts(self) -> tuple[int, int]:
-        return -(-self.shape[0] // self.block[0]), -(-self.shape[1] // self.block[1])
+        return ceil_div(self.shape[0], self.block[0]), ceil_div(self.shape[1], self.block[1])
 
     def extents(self, rows: Ints, cols: Ints) -> tuple[Ints, Ints]:
         """The height and width of these blocks inside the shape."""
@@ -65,7 +66,7 @@ class Grid(NamedTuple):
         pieces = []
         for top in range(first_row * r, height if across else 0, step):
             bottom = min(top + step, height)
-            down = -(-(bottom - top) // r)
+            down = ceil_div(bottom - top, r)
             strip = np.zeros((down * r, across * c), np.bool_)
             strip[: bottom - top, : width - left] = visible(slice(top, bottom), slice(left, width))
             tiled = strip.reshape(down, r, across, c)
@@ -85,8 +86,8 @@ class Grid(NamedTuple):
         covered, crossed = [], []
         for start, end in ranges:
             first = np.minimum.reduceat(start, tops) // c
-            last = np.maximum(-(-np.maximum.reduceat(end, tops) // c), first)
-            inner_first = np.clip(-(-np.maximum.reduceat(start, tops) // c), first, last)
+            last = np.maximum(ceil_div(np.maximum.reduceat(end, tops), c), first)
+            inner_first = np.clip(ceil_div(np.maximum.reduceat(start, tops), c), first, last)
             inner_last = np.clip(np.minimum.reduceat(end, tops) // c, inner_first, last)
             origin = np.arange(len(tops)) * across
             covered.append(bits.runs(origin + inner_first, inner_last - inner_first)[1])

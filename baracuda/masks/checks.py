@@ -14,19 +14,19 @@ DEFAULT_BLOCK = 128
 BlockSize = int | tuple[int, int]
 
 
-def whole(op: str, name: str, value: Any, least: int = 0) -> int:
+def whole(op: str, name: str, value: Any, minimum: int = 0) -> int:
     value = unwrapped(value)
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
-        raise InvalidInput(f"{op}: expected {name} to be an integer from {least} to 2^31 - 1, got {value!r}")
+    if isinstance(value, bool) or not isinstance(value, int) or not minimum <= value < 2**31:
+        raise InvalidInput(f"{op}: expected {name} to be an integer from {minimum} to 2^31 - 1, got {value!r}")
     return value
 
 
-def pair(op: str, name: str, value: Any, least: int) -> tuple[int, int]:
+def pair(op: str, name: str, value: Any, minimum: int) -> tuple[int, int]:
     """(rows, columns), from a pair or from one number for both."""
     both = tuple(value) if isinstance(value, tuple | list | np.ndarray) else (value, value)
     if len(both) != 2:
         raise InvalidInput(f"{op}: expected {name} to be an integer or (rows, columns), got {value!r}")
-    return whole(op, name, both[0], least), whole(op, name, both[1], least)
+    return whole(op, name, both[0], minimum), whole(op, name, both[1], minimum)
 
 
 def _array(op: str, name: str, value: Any) -> np.ndarray[Any, Any]:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..arithmetic import ceil_div
 from . import bits
 from .bits import FULL
-
-if TYPE_CHECKING:
-    from .block_mask import BlockMask
+from .storage import StoredMask
 
 _SHADES = "·░▒▓█"
 _SVG_CELLS, _SVG_PIXELS = 64, 320
 
 
-def _density(mask: BlockMask, size: int) -> NDArray[np.float64]:
+def _density(mask: StoredMask, size: int) -> NDArray[np.float64]:
     """The visible share of each cell, on a grid of at most size x size."""
     if not all(mask.shape):
         return np.zeros((0, 0))
@@ -26,8 +24,8 @@ def _density(mask: BlockMask, size: int) -> NDArray[np.float64]:
     row_edges, col_edges = (np.arange(min(size, n) + 1) * n // min(size, n) for n in mask.shape)
     cells = []
     for top, bottom in pairwise(row_edges.tolist()):
-        seen_by = np.zeros((-(-mask.shape[1] // c), c), np.int64)  # how many of these rows see each key
-        for block_row in range(top // r, -(-bottom // r)):
+        seen_by = np.zeros((ceil_div(mask.shape[1], c), c), np.int64)  # how many of these rows see each key
+        for block_row in range(top // r, ceil_div(bottom, r)):
             first, last = max(top - block_row * r, 0), min(bottom - block_row * r, r)
             entries = slice(*mask.row_ptr[block_row : block_row + 2])
             cols, pattern = mask.col_idx[entries], mask._pattern[entries]
@@ -39,14 +37,14 @@ def _density(mask: BlockMask, size: int) -> NDArray[np.float64]:
     return shares
 
 
-def text(mask: BlockMask, size: int) -> str:
+def text(mask: StoredMask, size: int) -> str:
     """Two characters a cell, which is about square. Only an empty cell is a dot, and only a full one is solid."""
     density = _density(mask, size)
     shades = np.ceil(density * 3).astype(int) + (density == 1)
     return "\n".join("".join(_SHADES[shade] * 2 if shade else "· " for shade in row).rstrip() for row in shades)
 
 
-def svg(mask: BlockMask) -> str:
+def svg(mask: StoredMask) -> str:
     density = _density(mask, _SVG_CELLS)
     rows, cols = density.shape
     pixels = _SVG_PIXELS // max(rows, cols, 1)

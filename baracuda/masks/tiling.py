@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..arithmetic import ceil_div
 from . import bits
 from .bits import FULL, Bools, Ints, Words
-
-if TYPE_CHECKING:
-    from .block_mask import BlockMask
+from .storage import StoredMask
 
 _EMPTY = -2
 _PAINT_WORDS = 1 << 18  # bounds the temporaries
@@ -44,10 +43,10 @@ class _Overlaps(NamedTuple):
         return _Overlaps(*(field[which] for field in self))
 
 
-_recent: WeakKeyDictionary[BlockMask, dict[tuple[int, ...], MaskTiles]] = WeakKeyDictionary()
+_recent: WeakKeyDictionary[StoredMask, dict[tuple[int, ...], MaskTiles]] = WeakKeyDictionary()
 
 
-def tile_mask(mask: BlockMask, first_row: int, num_rows: int, tile_rows: int, tile_cols: int) -> MaskTiles:
+def tile_mask(mask: StoredMask, first_row: int, num_rows: int, tile_rows: int, tile_cols: int) -> MaskTiles:
     """Tile `num_rows` rows of the mask. Row tile r starts at row first_row + r * tile_rows; the last may be short."""
     known, key = _recent.setdefault(mask, {}), (int(first_row), int(num_rows), int(tile_rows), int(tile_cols))
     tiles = known.get(key)
@@ -61,8 +60,8 @@ def tile_mask(mask: BlockMask, first_row: int, num_rows: int, tile_rows: int, ti
     return tiles
 
 
-def _tile(mask: BlockMask, first_row: int, num_rows: int, tile_rows: int, tile_cols: int) -> MaskTiles:
-    across = max(1, -(-mask.shape[1] // tile_cols))
+def _tile(mask: StoredMask, first_row: int, num_rows: int, tile_rows: int, tile_cols: int) -> MaskTiles:
+    across = max(1, ceil_div(mask.shape[1], tile_cols))
     overlaps = _overlaps(mask, first_row, num_rows, tile_rows, tile_cols, across)
     tiles, slot = np.unique(overlaps.tile, return_inverse=True)
     rows, cols = np.divmod(tiles, across)
@@ -84,7 +83,7 @@ def _tile(mask: BlockMask, first_row: int, num_rows: int, tile_rows: int, tile_c
         words[:, -1] = np.bitwise_or.reduce(words, axis=1)
         pattern[unsure] = found
     kept = pattern != _EMPTY
-    row_ptr = np.searchsorted(rows[kept], np.arange(-(-num_rows // tile_rows) + 1))
+    row_ptr = np.searchsorted(rows[kept], np.arange(ceil_div(num_rows, tile_rows) + 1))
     return MaskTiles(row_ptr.astype(np.int32), cols[kept].astype(np.int32), pattern[kept], words)
 
 
@@ -95,16 +94,18 @@ def _distinct(words: Words) -> tuple[Words, list[int]]:
     return np.frombuffer(bytearray().join(seen), np.uint32).reshape(len(seen), *words.shape[1:]), index
 
 
-def _stored(mask: BlockMask, row_start: int, row_end: int) -> tuple[Ints, Ints, Ints]:
+def _stored(mask: StoredMask, row_start: int, row_end: int) -> tuple[Ints, Ints, Ints]:
     """Block row, block column and pattern of the stored blocks that hold any of these rows."""
     first = row_start // mask.block_size[0]
-    last = -(-row_end // mask.block_size[0]) if row_end > row_start else first
+    last = ceil_div(row_end, mask.block_size[0]) if row_end > row_start else first
     ptr = mask.row_ptr[first : last + 1]
     entries = slice(ptr[0], ptr[-1])
     return np.repeat(np.arange(first, last), np.diff(ptr)), mask.col_idx[entries].astype(int), mask._pattern[entries]
 
 
-def _overlaps(mask: BlockMask, first_row: int, num_rows: int, tile_rows: int, tile_cols: int, across: int) -> _Overlaps:
+def _overlaps(
+    mask: StoredMask, first_row: int, num_rows: int, tile_rows: int, tile_cols: int, across: int
+) -> _Overlaps:
     r, c = mask._grid.block
     rows, cols, pattern = _stored(mask, first_row, first_row + num_rows)
     block_top, block_left = rows * r - first_row, cols * c
@@ -128,7 +129,7 @@ def _overlaps(mask: BlockMask, first_row: int, num_rows: int, tile_rows: int, ti
     )
 
 
-def _paint(canvas: Words, mask: BlockMask, overlaps: _Overlaps, tile_cols: int) -> None:
+def _paint(canvas: Words, mask: StoredMask, overlaps: _Overlaps, tile_cols: int) -> None:
     """Set the visible bits of each overlap in canvas[overlap.tile], a word at a time."""
     _, canvas_rows, width = canvas.shape
     which, row = bits.runs(overlaps.top, overlaps.bottom - overlaps.top)
@@ -146,15 +147,15 @@ def _paint(canvas: Words, mask: BlockMask, overlaps: _Overlaps, tile_cols: int) 
     np.add.at(canvas.reshape(-1), place.reshape(-1), words.reshape(-1))  # blocks are disjoint, so adding is OR
 
 
-def dense_window(mask: BlockMask, row_start: int, row_end: int, col_start: int, col_end: int) -> Bools:
+def dense_window(mask: StoredMask, row_start: int, row_end: int, col_start: int, col_end: int) -> Bools:
     """`mask.to_dense()[row_start:row_end, col_start:col_end]`, at the cost of that window alone."""
     r, c = mask._grid.block
     if row_end <= row_start or col_end <= col_start:
         return np.zeros((max(0, row_end - row_start), max(0, col_end - col_start)), np.bool_)
-    top, left, right = row_start // r, col_start // c, -(-col_end // c)
+    top, left, right = row_start // r, col_start // c, ceil_div(col_end, c)
     rows, cols, pattern = _stored(mask, row_start, row_end)
     inside = (cols >= left) & (cols < right)
-    grid = np.full((-(-row_end // r) - top, right - left), _EMPTY, np.int32)
+    grid = np.full((ceil_div(row_end, r) - top, right - left), _EMPTY, np.int32)
     grid[rows[inside] - top, cols[inside] - left] = pattern[inside]
     block_row, within = np.divmod(np.arange(row_start, row_end), r)
     lines = grid[block_row - top]
