@@ -1,10 +1,10 @@
 """Each op in plain float64 NumPy, under the op's own name."""
 
 from .ops.attention.reference import attention, cascade_attention, chunked_attention, paged_attention, ragged_attention
-from .ops.dense.reference import cast, embedding, rms_norm, rope, silu_gate
+from .ops.dense.reference import cast, embedding, linear, rms_norm, rope, silu_gate
 from .ops.kv.reference import append_kv
 from .ops.merge.reference import merge_state, merge_states
-from .ops.moe.reference import linear, moe_gemm, moe_route, moe_sum
+from .ops.moe.reference import moe_gemm, moe_route, moe_sum
 from .ops.recurrent.reference import causal_conv1d, gated_delta_rule, gdn_gating, selective_scan
 from .ops.sampling.reference import apply_penalties, count_tokens, filter_probs, sample, sample_probs, verify_chain
 from .ops.sort.reference import argsort, sort, topk, topk_softmax

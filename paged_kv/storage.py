@@ -16,8 +16,8 @@ from baracuda.kernel import compile_all
 from baracuda.layouts import Int32s
 from baracuda.ops.call import Call
 from baracuda.ops.kv.append import record_append
+from baracuda.ops.kv.kernels import move_kernel, word_bytes_for
 from baracuda.ops.kv.move import record_moves
-from baracuda.ops.kv.plan import move_kernel, word_bytes_for
 from baracuda.ops.kv.spec import PoolSpec, check_divisors
 from baracuda.ops.plan import Plan, PlanInfo
 

@@ -4,8 +4,9 @@ import pytest
 import baracuda as bc
 from baracuda import dtypes
 from baracuda.backends import Limits
-from baracuda.ops.moe import plan
-from baracuda.ops.moe.spec import Form
+from baracuda.ops.gemm import kernels
+from baracuda.ops.gemm.kernels.wgmma import Wgmma, linear_tilings
+from baracuda.ops.gemm.spec import GemmDesc, GemmShape
 
 EXPERTS, TOP, HIDDEN, INNER = 8, 3, 64, 24
 
@@ -132,9 +133,9 @@ def test_weights_beyond_a_binding_are_split(with_binding_limit, tokens, binding_
 
 
 @pytest.mark.parametrize(("arch", "many"), [(75, "tiled"), (80, "mma"), (90, "wgmma"), (120, "mma")])
-def test_the_plan_takes_a_gemv_for_few_tokens_and_tensor_cores_for_many(arch, many):
-    limits, form = Limits("cuda", 100, 100_000, 1024, arch), Form(*[dtypes.BF16] * 3, routed=True)
-    chosen = [plan.choose(form, plan.Size(8 * tokens, 1536, 2048, 128), limits).family for tokens in (1, 4096)]
+def test_the_choice_is_a_gemv_for_few_tokens_and_tensor_cores_for_many(arch, many):
+    limits, desc = Limits("cuda", 100, 100_000, 1024, arch), GemmDesc(*[dtypes.BF16] * 3, grouped=True)
+    chosen = [kernels.choose(desc, GemmShape(8 * tokens, 1536, 2048, 128), limits)[0].name for tokens in (1, 4096)]
     assert chosen == ["gemv", many]
 
 
@@ -143,8 +144,9 @@ def test_each_hopper_tiling_of_a_linear_layer(cuda, monkeypatch):
         pytest.skip("wgmma needs Hopper")
     x, weight, residual = (normal(*shape, dtype=np.float16) for shape in ((150, 1096), (264, 1096), (150, 264)))
     wanted = bc.reference.linear(x, weight, residual=residual)
-    for tiling in plan.linear_tilings(8, cuda.limits) + plan.linear_tilings(150, cuda.limits):
-        monkeypatch.setattr(plan, "choose", lambda *_, tiling=tiling: tiling)
+    wgmma = Wgmma()
+    for tiling in linear_tilings(8, cuda.limits) + linear_tilings(150, cuda.limits):
+        monkeypatch.setattr(kernels, "choose", lambda *_, tiling=tiling: (wgmma, tiling))
         got = bc.dense.linear(x, weight, residual=residual, out_dtype="float32", device=cuda)
         np.testing.assert_allclose(got, wanted, atol=1e-6, err_msg=str(tiling))
 

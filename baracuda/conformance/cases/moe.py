@@ -1,4 +1,4 @@
-"""Routing, expert products and the linear layer, through every kernel family that a device has."""
+"""Routing, expert products and the linear layer, through every GEMM kernel that a device has."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,8 +8,11 @@ import numpy as np
 from ... import dtypes
 from ...backends import Device
 from ...dtypes import BF16, F16, F32, DType, HostArray
-from ...ops.moe import linear, moe_gemm, moe_route, moe_sum, plan, reference
-from ...ops.moe.spec import Form
+from ...ops.dense import linear
+from ...ops.dense import reference as dense_reference
+from ...ops.gemm import kernels
+from ...ops.gemm.spec import GemmDesc, GemmShape
+from ...ops.moe import moe_gemm, moe_route, moe_sum, reference
 from ..checker import Case, Comparison, poisoned
 
 
@@ -18,10 +21,10 @@ def _normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> H
 
 
 def _kernels(device: Device, x_type: DType, rows: int, n: int, k: int) -> list[str | None]:
-    """The plan's own choice, then each family. Many rows would take a GEMV long."""
-    form = Form(x_type, x_type, x_type, aligned=n % 8 == 0 and k % 8 == 0)
-    able = plan.families(form, plan.Size(rows, n, k), device.limits)
-    return [None, *(family for family in able if family != "gemv" or rows <= 200)]
+    """The op's own choice, then each kernel. Many rows would take a GEMV long."""
+    desc = GemmDesc(x_type, x_type, x_type, aligned=n % 8 == 0 and k % 8 == 0)
+    able = kernels.able(desc, GemmShape(rows, n, k), device.limits)
+    return [None, *(kernel.name for kernel in able if kernel.name != "gemv" or rows <= 200)]
 
 
 def _linear(device: Device, *, types: tuple[DType, ...], size: tuple[int, ...], extras: str) -> Iterator[Comparison]:
@@ -29,7 +32,7 @@ def _linear(device: Device, *, types: tuple[DType, ...], size: tuple[int, ...], 
     x, weight = _normal(rng, (rows, k), x_type), _normal(rng, (n, k), weight_type)
     bias = _normal(rng, (n,), weight_type) if "bias" in extras else None
     residual = _normal(rng, (rows, n), out_type) if "residual" in extras else None
-    exact = reference.linear(x, weight, bias=bias, residual=residual)
+    exact = dense_reference.linear(x, weight, bias=bias, residual=residual)
     plain = x.astype(F32) @ weight.astype(F32).T + sum(a.astype(F32) for a in (bias, residual) if a is not None)
     stored = device.array(weight.T.copy()).transpose() if "transposed" in extras else device.array(weight)
     for kernel in _kernels(device, x_type, rows, n, k):

@@ -10,7 +10,7 @@ from ... import dtypes
 from ...backends import Device
 from ...dtypes import BF16, F16, F32, DType, HostArray
 from ...ops import recurrent
-from ...ops.recurrent import plan, reference
+from ...ops.recurrent import reference, tiling
 from ..checker import Case, Comparison, poisoned
 
 Problem = dict[str, Any]
@@ -104,8 +104,8 @@ def compare(
 
 def _takes_tensor_cores(problem: Problem, values: HostArray, device: Device) -> bool:
     keys = problem["k" if "k" in problem else "b"]
-    lacking = plan.why_not_chunked(keys.shape[3], values.shape[3], [keys.dtype], device.limits)
-    return device.backend == "cuda" and not lacking and keys.shape[1] >= plan.CHUNKED_FROM
+    lacking = tiling.why_not_chunked(keys.shape[3], values.shape[3], [keys.dtype], device.limits)
+    return device.backend == "cuda" and not lacking and keys.shape[1] >= tiling.CHUNKED_FROM
 
 
 def _scan_in_chunks(problem: Problem) -> tuple[HostArray, HostArray]:
@@ -128,8 +128,8 @@ def _delta_in_chunks(problem: Problem, corrects: bool = True) -> tuple[HostArray
     q, k = (np.repeat(x, heads // x.shape[2], axis=2) for x in (q, k))
     walk = reference.Walk(v.shape[:2], problem.get("state"), (heads, k.shape[3], v.shape[3]), **batching)
     for row, span, state in walk.sequences():
-        for first in span[:: plan.CHUNK]:
-            at = (row, slice(first, min(first + plan.CHUNK, span.stop)))
+        for first in span[:: tiling.CHUNK]:
+            at = (row, slice(first, min(first + tiling.CHUNK, span.stop)))
             queries, keys, values, gates, betas = (
                 x[at].swapaxes(0, 1) for x in (q, k, v, g[..., None], beta[..., None])
             )

@@ -11,7 +11,7 @@ from ...dtypes import F32, FLOATS, HostArray, names, resolve
 from ...errors import InvalidInput
 from ..call import Call, Layout
 from ..overlap import apart_from
-from . import host, plan
+from . import host, kernels
 
 
 def embedding(ids: Any, table: Any, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
@@ -32,11 +32,11 @@ def embedding(ids: Any, table: Any, *, out: Any = None, device: Any = None, stre
     if call.on_cpu:
         host.embedding(ids.host, [block.host for block in blocks], result.host)
     elif result.size:
-        rows, first = plan.Rows(call.limits.backend, dtype, width), 0
-        values = dict(plan.addressing(out=result), ids=ids, vocabulary=vocabulary)
+        rows, first = kernels.Rows(call.limits.backend, dtype, width), 0
+        values = dict(kernels.addressing(out=result), ids=ids, vocabulary=vocabulary)
         for block in blocks:
             part = {"table": block, "table_step": block.strides[0], "first": first, "end": first + len(block)}
-            call.launch(plan.embedding(rows), rows.grid(ids.size), **values, **part)
+            call.launch(kernels.embedding(rows), rows.grid(ids.size), **values, **part)
             first += len(block)
     return call.finish(result)
 
@@ -61,8 +61,8 @@ def rms_norm(
     weight = call.input("weight", weight, FLOATS)
     if weight.shape != (width,):
         raise call.error(f"expected weight of shape {(width,)}, got {weight.shape}")
-    if width > plan.MAX_NORM_WIDTH:
-        raise call.error(f"expected rows of at most {plan.MAX_NORM_WIDTH} elements, got {width}")
+    if width > kernels.MAX_NORM_WIDTH:
+        raise call.error(f"expected rows of at most {kernels.MAX_NORM_WIDTH} elements, got {width}")
     if not (isinstance(eps, Real) and 0 <= eps < math.inf):
         raise call.error(f"expected eps to be a finite number that is not negative, got {eps!r}")
     arrays = {"x": x}
@@ -74,8 +74,8 @@ def rms_norm(
     if call.on_cpu:
         host.rms_norm(x.host, weight.host, float(eps), None if residual is None else residual.host, result.host)
     elif x.size:
-        kernel = plan.rms_norm(plan.Rows(call.limits.backend, x.dtype, width), weight.dtype, residual is not None)
-        call.launch(kernel, x.size // width, **plan.addressing(**arrays, out=result), weight=weight, eps=float(eps))
+        kernel = kernels.rms_norm(kernels.Rows(call.limits.backend, x.dtype, width), weight.dtype, residual is not None)
+        call.launch(kernel, x.size // width, **kernels.addressing(**arrays, out=result), weight=weight, eps=float(eps))
     return call.finish(result)
 
 
@@ -109,9 +109,9 @@ def rope(x: Any, positions: Any, table: Any, *, out: Any = None, device: Any = N
     if call.on_cpu:
         host.rope(x.host, positions.host, table.host, result.host)
     elif x.size:
-        half = plan.Rows(call.limits.backend, x.dtype, width // 2)
-        values = dict(plan.addressing(x=x, out=result), positions=positions, table=table, length=len(table))
-        call.launch(plan.rope(half), half.grid(tokens * heads), **values)
+        half = kernels.Rows(call.limits.backend, x.dtype, width // 2)
+        values = dict(kernels.addressing(x=x, out=result), positions=positions, table=table, length=len(table))
+        call.launch(kernels.rope(half), half.grid(tokens * heads), **values)
     return call.finish(result)
 
 
@@ -125,9 +125,9 @@ def silu_gate(gate: Any, up: Any, *, out: Any = None, device: Any = None, stream
     if call.on_cpu:
         host.silu_gate(gate.host, up.host, result.host)
     elif gate.size:
-        rows = plan.Rows(call.limits.backend, gate.dtype, gate.shape[-1])
-        values = plan.addressing(gate=gate, up=up, out=result)
-        call.launch(plan.silu_gate(rows), rows.grid(gate.size // rows.width), **values)
+        rows = kernels.Rows(call.limits.backend, gate.dtype, gate.shape[-1])
+        values = kernels.addressing(gate=gate, up=up, out=result)
+        call.launch(kernels.silu_gate(rows), rows.grid(gate.size // rows.width), **values)
     return call.finish(result)
 
 

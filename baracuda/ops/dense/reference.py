@@ -7,7 +7,7 @@ import numpy as np
 from ...dtypes import HostArray, resolve
 from ..plain import plain, wide
 
-__all__ = ["cast", "embedding", "rms_norm", "rope", "silu_gate"]
+__all__ = ["cast", "embedding", "linear", "rms_norm", "rope", "silu_gate"]
 
 
 def embedding(ids: Any, table: Any) -> HostArray:
@@ -15,6 +15,11 @@ def embedding(ids: Any, table: Any) -> HostArray:
     ids, table = plain(ids).astype(np.int64), wide(table)
     known = (ids >= 0) & (ids < len(table))
     return np.where(known[..., None], table[ids * known], 0.0)
+
+
+def linear(x: Any, weight: Any, *, bias: Any = None, residual: Any = None) -> HostArray:
+    """x @ weight.T + bias + residual."""
+    return wide(x) @ wide(weight).T + sum(wide(added) for added in (bias, residual) if added is not None)
 
 
 def rms_norm(x: Any, weight: Any, *, eps: float = 1e-6) -> HostArray:

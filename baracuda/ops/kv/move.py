@@ -10,10 +10,10 @@ from ...backends import Array
 from ...layouts import Int32s
 from ..call import Call
 from . import host
-from .plan import MOVES_AT_ONCE, move_launch
+from .kernels import MOVES_AT_ONCE, move_launch
 
 # Some software adapters cut an invocation's loops short.
-_LONGEST_RUN = 4096
+_MAX_RUN = 4096
 
 
 def record_moves(
@@ -39,8 +39,6 @@ def record_moves(
         if call.on_cpu:
             call.launches.append(partial(host.move_rows, source.host, dest.host, sources, targets, swap))
             continue
-        for part in (
-            [moves[at : at + _LONGEST_RUN] for at in range(0, len(moves), _LONGEST_RUN)] if in_order else [moves]
-        ):
+        for part in [moves[at : at + _MAX_RUN] for at in range(0, len(moves), _MAX_RUN)] if in_order else [moves]:
             kernel, grid, values = move_launch(source, dest, part, len(part) if in_order else MOVES_AT_ONCE, swap)
             call.launch(kernel, grid, **values)

@@ -1,109 +1,120 @@
-"""The append and move kernels, and their launches."""
+"""`append_kv` for a serving loop."""
 
-import functools
+from dataclasses import asdict
 from typing import Any
+
+import numpy as np
 
 from ... import dtypes
 from ...backends import Array
-from ...dtypes import DType
-from ...kernel import Buffer, Kernel, Scalar
-from .spec import CHUNK, PoolSpec
-
-_THREADS = 256
-_WARP = 32
-# A thread of the move kernel has this many loads in flight.
-MOVES_AT_ONCE = 4
-
-Launch = tuple[Kernel, int, dict[str, Any]]
-
-
-def _chunk_word(dtype: DType) -> str:
-    return "vec2<u32>" if dtype.itemsize == 1 else "vec4<u32>"
-
-
-def _lanes(*dims: int) -> int:
-    """The threads that share a row: a power of two, so that a warp holds whole rows."""
-    return min(_WARP, 1 << (max(dims) // CHUNK - 1).bit_length())
+from ...errors import InvalidInput
+from ...kernel import compile_all
+from ...layouts import lives_on_device, whole_number
+from ..call import Call, find_device
+from ..plan import Plan, PlanInfo
+from .append import record_append
+from .kernels import append_kernel
+from .spec import (
+    ROW_TYPES,
+    check_fresh,
+    check_layout,
+    host_slots,
+    pool_spec,
+    spec_of_pages,
+)
 
 
-@functools.cache
-def append_kernel(row_type: DType, page_type: DType, head_dim: int, v_head_dim: int) -> Kernel:
-    arguments: list[Buffer | Scalar] = [Buffer("slots", dtypes.I32)]
-    for side in "kv":
-        arguments += [
-            Buffer(side, row_type, word=_chunk_word(row_type)),
-            Buffer(f"{side}_pages", page_type, write=True, word=_chunk_word(page_type)),
-            *(Scalar(f"{side}_{axis}_stride", "index") for axis in ("token", "head")),
-            *(Scalar(f"{side}_pages_{axis}_stride", "index") for axis in ("page", "token", "head")),
-        ]
-        if page_type == dtypes.I8:
-            arguments.append(Buffer(f"{side}_scale", dtypes.BF16, write=True, word="atomic<u32>"))
-            arguments += [Scalar(f"{side}_scale_{axis}_stride", "index") for axis in ("page", "token", "head")]
-        elif page_type in dtypes.QUANTIZED:
-            arguments += [Buffer(f"{side}_scale", dtypes.F32), Scalar(f"{side}_divisor", "f32")]
-    arguments += [Scalar(name, "u32") for name in ("num_rows", "num_heads", "page_size", "num_slots")]
-    return Kernel(
-        "kv/append",
-        arguments,
-        threads=_THREADS,
-        row_type=row_type,
-        page_type=page_type,
-        lanes=_lanes(head_dim, v_head_dim),
-        chunks={"k": head_dim // CHUNK, "v": v_head_dim // CHUNK},
-    )
+class AppendPlan(Plan):
+    """`append_kv` for serving: `update` the slots once a step, `run` once a layer.
 
+    With `max_tokens`, the slots keep one address and are padded with -1, so a captured graph stays valid across
+    updates, and k and v may have padding rows up to that many.
+    """
 
-def append_launch(spec: PoolSpec, slots: Array, sides: dict[str, tuple[Array, Array, Array | float]]) -> Launch:
-    """For "k" and "v": the new rows, the pages as NHD, and the scales or one divisor for all heads."""
-    num_rows = slots.size * spec.num_kv_heads
-    values: dict[str, Any] = dict(
-        slots=slots, num_rows=num_rows, num_heads=spec.num_kv_heads, page_size=spec.page_size, num_slots=spec.num_slots
-    )
-    for side, (rows, pages, scale) in sides.items():
-        values |= _strided(side, rows, "token", "head") | _strided(f"{side}_pages", pages, "page", "token", "head")
-        if isinstance(scale, Array):
-            values |= _strided(f"{side}_scale", scale, "page", "token", "head") | {f"{side}_divisor": 0.0}
+    def __init__(
+        self,
+        slots: Any,
+        *,
+        num_pages: int,
+        page_size: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: Any,
+        kv_dtype: Any = None,
+        v_head_dim: int | None = None,
+        layout: str = "NHD",
+        max_tokens: int | None = None,
+        device: Any = None,
+    ) -> None:
+        op = "AppendPlan"
+        super().__init__(op, find_device(op, device, [slots]))
+        self._dtype = dtypes.resolve(dtype, op)
+        if self._dtype not in ROW_TYPES:
+            raise InvalidInput(f"{op}: expected a dtype out of {dtypes.names(ROW_TYPES)}, got {self._dtype.name}")
+        check_layout(op, layout)
+        self._layout = layout
+        v_head_dim = head_dim if v_head_dim is None else v_head_dim
+        kv_dtype = dtype if kv_dtype is None else kv_dtype
+        spec = self._spec = pool_spec(op, num_pages, page_size, num_kv_heads, head_dim, v_head_dim, kv_dtype)
+        self._max_tokens = None if max_tokens is None else whole_number(op, "max_tokens", max_tokens, 1)
+        self._slots = self.device.empty(self._max_tokens or 0, dtypes.I32)
+        self._own(self._slots)
+        self.update(slots)
+        on_cpu = self.device.backend == "cpu"
+        self._kernels = [] if on_cpu else [append_kernel(self._dtype, spec.kv_dtype, spec.head_dim, spec.v_head_dim)]
+        compile_all(self.device, self._kernels)
+
+    @property
+    def info(self) -> PlanInfo:
+        configuration = dict(asdict(self._spec), dtype=self._dtype, layout=self._layout, max_tokens=self._max_tokens)
+        return PlanInfo(configuration, self.device.backend, tuple(kernel.name for kernel in self._kernels))
+
+    def update(self, slots: Any, *, stream: Any = None) -> None:
+        """Takes the next step's slots. Device slots are copied on the device."""
+        self._check_open()
+        call = Call(self._op, self.device, stream, slots)
+        on_device = lives_on_device(slots)
+        given = call.values("slots", slots, dtypes.I32) if on_device else host_slots(self._op, self._spec, slots)
+        if given.ndim != 1 or len(given) > (self._max_tokens or len(given)):
+            raise call.error(f"expected 1-D slots within max_tokens={self._max_tokens}, got shape {given.shape}")
+        if len(given) > len(self._slots):
+            self._slots = self.device.empty(2 * len(given), dtypes.I32, stream=call.stream)
+            self._own(self._slots)
+        padded = np.full(self._max_tokens or len(given), -1, np.int32)
+        if isinstance(given, Array):
+            call.copy(given, self._slots[: len(given)])
         else:
-            values |= {f"{side}_scale": None, f"{side}_divisor": scale}
-    kernel = append_kernel(sides["k"][0].dtype, spec.kv_dtype, spec.head_dim, spec.v_head_dim)
-    return kernel, -(-num_rows * _lanes(spec.head_dim, spec.v_head_dim) // _THREADS), values
+            padded[: len(given)] = given
+        self.device.write(self._slots[: len(padded)], padded, call.stream)
+        call.finish()
+        self._source, self._count = slots, len(given)
 
+    def can_implement(
+        self, k: Any, v: Any, k_pages: Any, v_pages: Any, *, k_scale: Any = None, v_scale: Any = None
+    ) -> bool:
+        return self._accepts((k, v, k_pages, v_pages, k_scale, v_scale, self._count), ())
 
-def _strided(name: str, array: Array, *axes: str) -> dict[str, Any]:
-    return {name: array, **{f"{name}_{axis}_stride": step for axis, step in zip(axes, array.strides, strict=False)}}
+    def run(
+        self,
+        k: Any,
+        v: Any,
+        k_pages: Any,
+        v_pages: Any,
+        *,
+        k_scale: Any = None,
+        v_scale: Any = None,
+        stream: Any = None,
+    ) -> None:
+        check_fresh(self._op, self._source)
+        self._run((k, v, k_pages, v_pages, k_scale, v_scale, self._count), (), stream)
 
-
-@functools.cache
-def move_kernel(word_bytes: int, swap: bool) -> Kernel:
-    word = {16: "vec4<u32>", 8: "vec2<u32>", 2: "atomic<u32>"}[word_bytes]
-    arguments: list[Buffer | Scalar] = [
-        Buffer("source", dtypes.U16, write=True, word=word),
-        Buffer("dest", dtypes.U16, write=True, word=word),
-        Buffer("moves", dtypes.I32),
-        *(Scalar(name, "index") for name in ("source_bank_words", "dest_bank_words")),
-        *(Scalar(name, "u32") for name in ("num_banks", "row_words", "num_moves", "run_length")),
-    ]
-    return Kernel("kv/move", arguments, threads=_THREADS, word_bytes=word_bytes, swap=swap, at_once=MOVES_AT_ONCE)
-
-
-def word_bytes_for(row_bytes: int) -> int:
-    return next(size for size in (16, 8, 2) if row_bytes % size == 0)
-
-
-def move_launch(source: Array, dest: Array, moves: Array, run_length: int, swap: bool) -> Launch:
-    """`source` and `dest` are u16 `[banks, rows, width]` with each bank packed and on 16 bytes; `moves` is `[n, 2]`."""
-    num_banks, _, width = source.shape
-    word = word_bytes_for(2 * width) // 2
-    values = dict(
-        source=source,
-        dest=dest,
-        moves=moves,
-        source_bank_words=source.strides[0] // word,
-        dest_bank_words=dest.strides[0] // word,
-        num_banks=num_banks,
-        row_words=width // word,
-        num_moves=len(moves),
-        run_length=run_length,
-    )
-    threads = -(-len(moves) // run_length) * num_banks * (width // word)
-    return move_kernel(2 * word, swap), -(-threads // _THREADS), values
+    def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:
+        k, v, k_pages, v_pages, k_scale, v_scale, count = inputs
+        k, v = call.view("k", k, (self._dtype,)), call.view("v", v, (self._dtype,))
+        spec = spec_of_pages(call.op, call.view("k_pages", k_pages), call.view("v_pages", v_pages), self._layout)
+        if spec != self._spec:
+            raise call.error(f"expected the planned pages, {self._spec}, got {spec}")
+        if k.ndim and count <= len(k) <= (self._max_tokens or 0):
+            count = len(k)
+        record_append(call, spec, self._layout, k, v, k_pages, v_pages, self._slots[:count], k_scale, v_scale)
+        return ()

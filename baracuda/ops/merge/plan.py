@@ -1,104 +1,60 @@
-"""Validation and the launch of a merge."""
+"""`merge_states` for a serving loop."""
 
-import functools
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ... import dtypes
 from ...backends import Array
-from ...dtypes import F32, DType
-from ...kernel import Buffer, Kernel, Scalar
+from ...errors import InvalidInput
+from ...kernel import compile_all
+from ...layouts import whole_number
 from ..call import Call
-from . import host
-
-_THREADS = 128
-
-
-class State(NamedTuple):
-    """Outputs [..., D] and their lse [...]."""
-
-    out: Array
-    lse: Array
+from ..plan import Plan, PlanInfo
+from .launch import merge_kernel, record
+from .states import flatten, place
 
 
-def _geometry(dtype: DType, width: int) -> tuple[int, int]:
-    """The elements that a thread moves at once, and the threads of a row."""
-    vector = math.gcd(width, 16 // dtype.itemsize)
-    return vector, min(32, 1 << max(0, width // vector - 1).bit_length())
+class MergePlan(Plan):
+    """`merge_states` for a serving loop: `num_states` states of any number of rows, with nothing compiled in `run`."""
 
+    def __init__(self, num_states: int, *, head_dim: int, dtype: Any, device: Any = None) -> None:
+        super().__init__("MergePlan", device)
+        self._num_states = whole_number(self._op, "num_states", num_states, 1)
+        self._head_dim = whole_number(self._op, "head_dim", head_dim, 1)
+        self._dtype = dtypes.resolve(dtype, self._op)
+        if self._dtype not in dtypes.FLOATS:
+            raise InvalidInput(f"{self._op}: expected dtype to be {dtypes.names(dtypes.FLOATS)}, got {self._dtype}")
+        self._kernels = [] if self.device.backend == "cpu" else [merge_kernel(self._dtype, self._head_dim, True)]
+        compile_all(self.device, self._kernels)
+        self._own(self.device.array([self._num_states], dtypes.I32))
 
-@functools.cache
-def _kernel(dtype: DType, vector: int, lanes: int, counted: bool) -> Kernel:
-    arguments: list[Buffer | Scalar] = [
-        *(Buffer(name, dtype) for name in ("first", "rest")),
-        *(Buffer(name, F32) for name in ("first_lse", "rest_lse")),
-        Buffer("live", dtypes.I32),
-        # With an odd width, two rows of 16-bit elements share a word.
-        Buffer("out", dtype, write=True, word="atomic<u32>" if vector * dtype.itemsize < 4 else None),
-        Buffer("lse", F32, write=True),
-        Scalar("rows", "index"),
-        Scalar("width"),
-        Scalar("states"),
-    ]
-    return Kernel("merge/states", arguments, threads=_THREADS, dtype=dtype, vector=vector, lanes=lanes, counted=counted)
+    @property
+    def info(self) -> PlanInfo:
+        configuration = {"num_states": self._num_states, "head_dim": self._head_dim, "dtype": self._dtype.name}
+        return PlanInfo(configuration, self.device.backend, tuple(kernel.name for kernel in self._kernels))
 
+    def update(self, count: int) -> None:
+        """Merge only the first `count` states from now on. A captured graph follows."""
+        self._check_open()
+        if whole_number(self._op, "count", count) > self._num_states:
+            raise InvalidInput(f"{self._op}: expected a count of at most {self._num_states}, got {count}")
+        self._memory.own[0].set(count)
 
-def merge_kernel(dtype: DType, width: int, counted: bool) -> Kernel:
-    """A `counted` kernel reads from the device how many of the states to merge."""
-    return _kernel(dtype, *_geometry(dtype, width), counted)
+    def can_implement(self, outs: Any, lses: Any) -> bool:
+        try:
+            arrays, is_stack = flatten(self._op, outs, lses)
+        except InvalidInput:
+            return False
+        return self._accepts((*arrays, is_stack), (None, None))
 
+    def run(self, outs: Any, lses: Any, *, out: Any = None, lse_out: Any = None, stream: Any = None) -> Any:
+        """Returns (out, lse). The states are stacked on axis 0, or lists of arrays."""
+        arrays, is_stack = flatten(self._op, outs, lses)
+        return self._run((*arrays, is_stack), (out, lse_out), stream)
 
-def _state(call: Call, out: Any, lse: Any, least_axes: int) -> State:
-    values, logs = call.view("the outputs", out, dtypes.FLOATS), call.view("the lse", lse)
-    if values.ndim < least_axes or logs.shape != values.shape[:-1]:
-        expected = "[states, ..., D] and lse [states, ...]" if least_axes > 1 else "[..., D] and lse [...]"
-        raise call.error(f"expected outputs {expected}, got {values.shape} and {logs.shape}")
-    return State(call.input("the outputs", values), call.values("the lse", logs, F32))
-
-
-def gather(call: Call, outs: Sequence[Any], lses: Sequence[Any]) -> list[State]:
-    """Separate states on the device, as one or two stacks."""
-    first, *rest = (_state(call, out, lse, 1) for out, lse in zip(outs, lses, strict=True))
-    for other in rest:
-        if (other.out.shape, other.out.dtype) != (first.out.shape, first.out.dtype):
-            raise call.error(f"expected outputs of one shape and dtype, got {first.out!r} and {other.out!r}")
-    if len(rest) < 2 or call.on_cpu:
-        return [State(state.out[None], state.lse[None]) for state in (first, *rest)]
-    stack = State(*(call.scratch((len(rest), *array.shape), array.dtype) for array in first))
-    for i, state in enumerate(rest):
-        call.copy(state.out, stack.out[i])
-        call.copy(state.lse, stack.lse[i])
-    return [State(first.out[None], first.lse[None]), stack]
-
-
-def stacked(call: Call, outs: Any, lses: Any) -> list[State]:
-    """States stacked on axis 0, in the form that `gather` gives."""
-    stack = _state(call, outs, lses, 2)
-    return [State(stack.out[:1], stack.lse[:1]), State(stack.out[1:], stack.lse[1:])]
-
-
-def record(call: Call, stacks: list[State], out: Any, lse_out: Any, live: Array | None = None) -> State:
-    """Add the merge to `call`. `live` holds how many of the leading states count."""
-    first, rest = stacks[0], stacks[-1]
-    shape, dtype = first.out.shape[1:], first.out.dtype
-    result = State(call.output("out", out, shape, dtype), call.output("the lse's out", lse_out, shape[:-1], F32))
-    if call.on_cpu:
-        states = [state for stack in stacks for state in zip(stack.out.host, stack.lse.host, strict=True)]
-        count = len(states) if live is None else live.host[0]
-        call.launches.append(lambda: host.merge(states[:count], result.out.host, result.lse.host))
-        return result
-    inputs = {"first": first.out, "first_lse": first.lse, "rest": rest.out, "rest_lse": rest.lse}
-    rows, width = result.lse.size, shape[-1]
-    call.launch(
-        merge_kernel(dtype, width, live is not None),
-        -(-rows * _geometry(dtype, width)[1] // _THREADS),
-        **{name: array if array.size else None for name, array in inputs.items()},
-        live=live,
-        out=result.out if width else None,
-        lse=result.lse,
-        rows=rows,
-        width=width,
-        states=sum(len(stack.out) for stack in stacks),
-    )
-    return result
+    def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:
+        stacks = place(call, inputs[:-1], inputs[-1])
+        found = sum(len(stack.out) for stack in stacks), stacks[0].out.shape[-1], stacks[0].out.dtype.name
+        planned = self._num_states, self._head_dim, self._dtype.name
+        if found != planned:
+            raise call.error(f"expected (states, head dim, dtype) to be {planned}, got {found}")
+        return record(call, stacks, outs[0], outs[1], self._memory.own[0])

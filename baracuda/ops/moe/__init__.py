@@ -1,7 +1,6 @@
-"""Mixture-of-experts routing and products. `linear` is the one-expert case, and is public as `dense.linear`."""
+"""Mixture-of-experts routing, the grouped GEMM, and the sum over experts."""
 
 from .gemm import moe_gemm
-from .one_expert import linear as linear
 from .routing import Routing, moe_route
 from .summing import moe_sum
 

@@ -1,13 +1,15 @@
-"""The product of each token with its experts' weights."""
+"""The grouped GEMM of each token with its experts' weights."""
 
 from typing import Any
 
 from ... import dtypes
 from ...backends import Array
 from ..call import Call
-from .launch import place_rows, place_weights, record
+from ..gemm.launch import record
+from ..gemm.rows import place_rows
+from ..gemm.spec import Gemm, Grouping, check_operands
+from ..gemm.weights import place_weights
 from .routing import MAX_EXPERTS, Routing, check_pairs
-from .spec import Assignment, Product, check_operands
 
 
 def moe_gemm(
@@ -25,7 +27,7 @@ def moe_gemm(
     """`out[t, s] = weights[expert_ids[t, s]] @ x[t(, s)] * topk_weights[t, s]`: [T, topk, N] in x's dtype.
 
     x is [T, K] or [T, topk, K] and the weights are [E, N, K], or [E, K, N] if `transposed`. Expert -1 gives zeros.
-    `expert_ids` is [T, topk], or a Routing made from it. `kernel` forces a kernel family.
+    `expert_ids` is [T, topk], or a Routing made from it. `kernel` forces a kernel.
     """
     routing = expert_ids if isinstance(expert_ids, Routing) else None
     ids = expert_ids if routing is None else routing.expert_ids
@@ -44,9 +46,9 @@ def moe_gemm(
     rows = pairs[0] * pairs[1]
     check_operands(call, x, weights, rows)
     if routing is None:
-        assignment = Assignment(call.indices("expert_ids", ids, -1, experts).strided((rows,)))
+        grouping = Grouping(call.indices("expert_ids", ids, -1, experts).strided((rows,)))
     else:
-        assignment = _sorted_assignment(call, routing, experts, rows)
+        grouping = _grouping_of(call, routing, experts, rows)
     scales = None if topk_weights is None else _scales(call, topk_weights, pairs)
 
     result = call.output("out", out, (*pairs, n), x.dtype)
@@ -55,16 +57,14 @@ def moe_gemm(
     else:
         inputs, rows_per_x = _pair_rows(call, x), 1
     weights = place_weights(call, "weights", weights)
-    record(
-        call, Product(inputs, weights, result.strided((rows, n)), None, None, scales, assignment, rows_per_x), kernel
-    )
+    record(call, Gemm(inputs, weights, result.strided((rows, n)), None, None, scales, grouping, rows_per_x), kernel)
     return call.finish(result)
 
 
-def _sorted_assignment(call: Call, routing: Routing, experts: int, rows: int) -> Assignment:
+def _grouping_of(call: Call, routing: Routing, experts: int, rows: int) -> Grouping:
     if routing.num_experts != experts:
         raise call.error(f"expected a routing for the weights' {experts} experts, got one for {routing.num_experts}")
-    return Assignment(
+    return Grouping(
         call.indices("routing.expert_ids", routing.expert_ids, -1, experts, (rows,)),
         call.indices("routing.sorted_token_ids", routing.sorted_token_ids, 0, rows, (rows,)),
         call.indices("routing.offsets", routing.offsets, 0, rows + 1, (experts + 1,)),

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..plain import plain, wide
 from .routing import Routing
 
-__all__ = ["linear", "moe_gemm", "moe_route", "moe_sum"]
+__all__ = ["moe_gemm", "moe_route", "moe_sum"]
 
 
 def moe_route(expert_ids: ArrayLike, num_experts: int) -> Routing:
@@ -43,10 +43,3 @@ def moe_gemm(
 def moe_sum(parts: ArrayLike) -> NDArray[np.float64]:
     """[T, topk, N] summed over topk."""
     return np.asarray(wide(parts).sum(axis=1))
-
-
-def linear(
-    x: ArrayLike, weight: ArrayLike, *, bias: ArrayLike | None = None, residual: ArrayLike | None = None
-) -> NDArray[np.float64]:
-    """x @ weight.T + bias + residual."""
-    return wide(x) @ wide(weight).T + sum(wide(added) for added in (bias, residual) if added is not None)

@@ -1,17 +1,13 @@
-"""Sorting token-expert pairs by expert, on the device."""
+"""Routing: token-expert pairs sorted by expert once, for all the GEMMs of a layer."""
 
-import functools
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 from ... import dtypes
-from ...backends import Array
-from ...kernel import Buffer, Kernel, Scalar
 from ..call import Call
+from ..gemm.grouping import record_sort
 from ..overlap import apart_from
-from . import host
-from .spec import Assignment
 
 MAX_EXPERTS = 1 << 16
 # Some software adapters stop an invocation after 65,535 loop iterations; this many pairs take half of them.
@@ -50,7 +46,7 @@ def moe_route(expert_ids: Any, num_experts: int, *, out: Any = None, device: Any
         call.output(f"out's {name}", array, (size,), dtypes.I32)
         for array, (name, size) in zip(call.outs(given, 3), forms, strict=True)
     ]
-    _record(call, apart_from(call, ids, *results), *results)
+    record_sort(call, apart_from(call, ids, *results), *results)
     pairs, sorted_ids, offsets = call.finish(*results)
     return Routing(pairs, sorted_ids, offsets, view.shape, experts)
 
@@ -58,26 +54,3 @@ def moe_route(expert_ids: Any, num_experts: int, *, out: Any = None, device: Any
 def check_pairs(call: Call, shape: tuple[int, ...]) -> None:
     if len(shape) != 2 or shape[0] * shape[1] > MAX_PAIRS:
         raise call.error(f"expected expert_ids [T, topk] with at most {MAX_PAIRS} pairs, got shape {shape}")
-
-
-def sort_pairs(call: Call, ids: Array, experts: int) -> Assignment:
-    """The routing of flat `ids`, in scratch memory."""
-    pairs, sorted_ids, offsets = (call.scratch(size, dtypes.I32) for size in (ids.size, ids.size, experts + 1))
-    _record(call, ids, pairs, sorted_ids, offsets)
-    return Assignment(sorted_ids, pairs, offsets)
-
-
-@functools.cache
-def route_kernel(threads: int) -> Kernel:
-    written = [Buffer(name, dtypes.I32, write=True) for name in ("pairs", "sorted_ids", "offsets")]
-    arguments = [Buffer("ids", dtypes.I32, word="vec4<i32>"), *written]
-    return Kernel("moe/route", [*arguments, Scalar("rows"), Scalar("experts")], threads=threads, overlaps_previous=True)
-
-
-def _record(call: Call, ids: Array, pairs: Array, sorted_ids: Array, offsets: Array) -> None:
-    if call.on_cpu:
-        call.launches.append(lambda: host.route(ids.host, pairs.host, sorted_ids.host, offsets.host))
-        return
-    kernel = route_kernel(1024 if call.limits.backend == "cuda" and ids.size > 4096 else 256)
-    arrays = {"ids": ids, "pairs": pairs, "sorted_ids": sorted_ids, "offsets": offsets}
-    call.launch(kernel, offsets.size, **arrays, rows=ids.size, experts=offsets.size - 1)

@@ -4,11 +4,13 @@ import functools
 import math
 from typing import Any
 
-from ...dtypes import DType
+import numpy as np
+
+from ...arithmetic import ceil_div
+from ...dtypes import F32, DType, HostArray
 from ...kernel import Buffer, Kernel, Scalar
 from ..call import Call
 from ..overlap import apart_from
-from . import host
 
 _THREADS = 256
 _MAX_TOPK = 1 << 14
@@ -24,13 +26,18 @@ def moe_sum(parts: Any, *, out: Any = None, device: Any = None, stream: Any = No
     result = call.output("out", out, (tokens, n), view.dtype)
     source = apart_from(call, call.input("parts", view), result)
     if call.on_cpu:
-        call.launches.append(lambda: host.add_up(source.host, result.host))
+        call.launches.append(lambda: _sum_on_host(source.host, result.host))
     else:
         size = view.dtype.itemsize
         width = math.gcd(n, 16 // size) if call.limits.backend == "cuda" else 4 // size
-        blocks = -(-result.size // (width * _THREADS))
+        blocks = ceil_div(result.size, width * _THREADS)
         call.launch(sum_kernel(view.dtype, width), blocks, parts=source, out=result, count=result.size, n=n, topk=topk)
     return call.finish(result)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _sum_on_host(parts: HostArray, out: HostArray) -> None:
+    out[...] = parts.astype(F32, copy=False).sum(axis=1)
 
 
 @functools.cache

@@ -6,11 +6,12 @@ The scan is the delta rule without its correction: c, b and x stand for q, k and
 from collections.abc import Mapping
 
 from ... import dtypes
+from ...arithmetic import ceil_div
 from ...backends import Array
 from ...errors import Unsupported
 from ..call import Call
-from . import plan
-from .kernels import ceil_div, launch
+from . import tiling
+from .launch import launch
 from .sequences import Sequences
 
 
@@ -20,14 +21,14 @@ def divide(
     """The sequences for the recurrent kernel, and those for the chunked one. `kernel` is the caller's choice."""
     if kernel not in (None, "recurrent", "chunked"):
         raise call.error(f"expected kernel to be 'recurrent', 'chunked' or None, got {kernel!r}")
-    lacking = plan.why_not_chunked(k.shape[3], v.shape[3], (q.dtype, k.dtype, v.dtype), call.limits)
+    lacking = tiling.why_not_chunked(k.shape[3], v.shape[3], (q.dtype, k.dtype, v.dtype), call.limits)
     if kernel == "chunked" and lacking:
         raise Unsupported(f"{call.op}: kernel='chunked' on {call.device.name} needs {lacking}")
     if kernel == "chunked":
         return None, sequences
-    if kernel == "recurrent" or lacking or sequences.likely_longest < plan.CHUNKED_FROM:
+    if kernel == "recurrent" or lacking or sequences.likely_longest < tiling.CHUNKED_FROM:
         return sequences, None
-    return sequences.within(0, plan.CHUNKED_FROM - 1), sequences.within(plan.CHUNKED_FROM, sequences.longest)
+    return sequences.within(0, tiling.CHUNKED_FROM - 1), sequences.within(tiling.CHUNKED_FROM, sequences.longest)
 
 
 def launch_chunked(
@@ -44,13 +45,13 @@ def launch_chunked(
     """
     _, heads, key_dim, value_dim = state.shape
     corrects = "beta" in inputs
-    tiles = plan.chunk_tiles(key_dim, value_dim, sequences.side_by_side * heads, corrects, call.limits)
+    tiles = tiling.chunk_tiles(key_dim, value_dim, sequences.side_by_side * heads, corrects, call.limits)
     # See FIRST_CHUNK in chunks.cu.j2.
-    chunk_stride = 1 if sequences.packed else ceil_div(sequences.tokens, plan.CHUNK)
-    chunks = sequences.count * chunk_stride + (sequences.tokens // plan.CHUNK if sequences.packed else 0)
-    records = call.scratch(chunks * heads * plan.record_bytes(corrects), dtypes.U8)
+    chunk_stride = 1 if sequences.packed else ceil_div(sequences.tokens, tiling.CHUNK)
+    chunks = sequences.count * chunk_stride + (sequences.tokens // tiling.CHUNK if sequences.packed else 0)
+    records = call.scratch(chunks * heads * tiling.record_bytes(corrects), dtypes.U8)
     scalars = {**scalars, **next(sequences.arguments(call)), "chunk_stride": chunk_stride}
-    constants = {"corrects": corrects, "key_dim": key_dim, "record_bytes": plan.record_bytes(corrects)}
+    constants = {"corrects": corrects, "key_dim": key_dim, "record_bytes": tiling.record_bytes(corrects)}
     record_warps = 2 if corrects else 1
     launch(
         call,
@@ -61,7 +62,7 @@ def launch_chunked(
         scalars=scalars,
         runs={},
         threads=32 * record_warps,
-        min_blocks=plan.RECORD_WARPS // record_warps,
+        min_blocks=tiling.RECORD_WARPS // record_warps,
         **constants,
     )
     launch(

@@ -3,10 +3,12 @@
 from functools import partial
 from typing import Any
 
+from ...arithmetic import ceil_div
 from ...backends import Array
+from ..alignment import is_vectorizable
 from ..call import Call
-from . import host, plan, spec
-from .kernels import RUN, ceil_div, is_wide, launch
+from . import host, spec, tiling
+from .launch import RUN, launch
 from .sequences import Batching
 from .states import States
 
@@ -77,12 +79,15 @@ class _Convolution:
     ) -> None:
         self.call, self.x, self.y, self.states = call, x, y, states
         self.on_cuda, self.width = call.limits.backend == "cuda", weight.shape[1]
-        self.tiles = plan.conv_tiles(self.width, states.sequences.longest, call.limits)
+        self.tiles = tiling.conv_tiles(self.width, states.sequences.longest, call.limits)
         self.reads = {"x": x, "weight": weight, "bias": bias}
         self.sizes = {"channels": x.shape[1], "tokens": x.shape[2]}
         # CUDA moves a whole window as one run.
         run, whole = self.width if self.on_cuda else RUN, self.width in (2, 4, 8, 16)
-        self.runs = {"weight": whole and is_wide(weight, run=run), "state": whole and is_wide(states.array, run=run)}
+        self.runs = {
+            "weight": whole and is_vectorizable(weight, run),
+            "state": whole and is_vectorizable(states.array, run),
+        }
         self.launch = partial(launch, call, threads=self.tiles.threads, width=self.width, silu=silu)
 
     def add_launches(self) -> None:
@@ -97,7 +102,7 @@ class _Convolution:
     def along_channels(self) -> None:
         (batch, channels, tokens), tiles = self.x.shape, self.tiles
         blocks, spans = ceil_div(channels, RUN * tiles.threads), ceil_div(tokens, tiles.span)
-        wide = {"x": is_wide(self.x, 1), "y": is_wide(self.y, 1)}
+        wide = {"x": is_vectorizable(self.x, RUN, axis=1), "y": is_vectorizable(self.y, RUN, axis=1)}
         fits_64_registers = self.width <= 4 and self.x.dtype.itemsize == 2 and all(wide.values())
         self.launch(
             "conv_channels",
@@ -113,12 +118,12 @@ class _Convolution:
 
     def along_tokens(self) -> None:
         (batch, channels, tokens), run, sequences = self.x.shape, self.tiles.run, self.states.sequences
-        flat = all(a.is_contiguous and is_wide(a.strided((a.size,)), run=run) for a in (self.x, self.y))
+        flat = all(a.is_contiguous and is_vectorizable(a.strided((a.size,)), run) for a in (self.x, self.y))
         pitch = tokens if flat else run * ceil_div(tokens, run)
         reads, writes = self.reads, {"y": self.y}
         scalars = {**self.sizes, "rows": batch * channels, "pitch": pitch}
         can_take_edges = self.on_cuda and not sequences.packed and pitch % run == 0 and self.width <= run
-        with_edges = can_take_edges and tokens <= plan.ONE_LAUNCH_UP_TO
+        with_edges = can_take_edges and tokens <= tiling.ONE_LAUNCH_UP_TO
         if with_edges:
             reads, writes = reads | sequences.arrays, writes | {"state": self.states.array}
             scalars |= {**next(sequences.arguments(self.call)), "update": int(self.states.update)}
@@ -128,7 +133,7 @@ class _Convolution:
             reads=reads,
             writes=writes,
             scalars=scalars,
-            runs={**self.runs, "x": flat or is_wide(self.x, run=run), "y": flat or is_wide(self.y, run=run)},
+            runs={**self.runs, "x": flat or is_vectorizable(self.x, run), "y": flat or is_vectorizable(self.y, run)},
             run=run,
         )
         if not with_edges:

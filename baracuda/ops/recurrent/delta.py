@@ -4,11 +4,13 @@ from functools import partial
 from typing import Any
 
 from ... import dtypes
+from ...arithmetic import ceil_div
 from ...backends import Array
+from ..alignment import is_vectorizable
 from ..call import Call, Layout
-from . import host, plan, spec
+from . import host, spec, tiling
 from .chunked import divide, launch_chunked
-from .kernels import ceil_div, is_wide, launch
+from .launch import RUN, launch
 from .sequences import Batching, Sequences
 from .states import States
 
@@ -89,7 +91,7 @@ def _launch_recurrent(
     call: Call, sequences: Sequences, inputs: dict[str, Array], out: Array, states: States, scalars: dict[str, float]
 ) -> None:
     _, heads, key_dim, value_dim = states.array.shape
-    tiles = plan.delta_tiles(key_dim, value_dim, sequences.longest, call.limits)
+    tiles = tiling.delta_tiles(key_dim, value_dim, sequences.longest, call.limits)
     step = call.limits.backend == "cuda" and sequences.longest <= 1
     with states.carried() as (state, update):
         writes = {"out": out, "state": state}
@@ -101,8 +103,8 @@ def _launch_recurrent(
                 reads={**inputs, **sequences.arrays},
                 writes=writes,
                 scalars={**scalars, **arguments, "update": int(update)},
-                runs={name: is_wide(x) for name, x in (inputs | writes).items() if x.ndim == 4},
-                min_blocks=plan.STEP_THREADS // tiles.threads if step else 1,
+                runs={name: is_vectorizable(x, RUN) for name, x in (inputs | writes).items() if x.ndim == 4},
+                min_blocks=tiling.STEP_THREADS // tiles.threads if step else 1,
                 key_dim=key_dim,
                 value_dim=value_dim,
                 **tiles._asdict(),

@@ -4,11 +4,12 @@ from functools import partial
 from typing import Any
 
 from ... import dtypes
+from ...arithmetic import ceil_div
 from ...backends import Array
 from ...errors import InvalidInput
 from ..call import Call
 from . import host, spec
-from .kernels import ceil_div, launch
+from .launch import launch
 
 _THREADS = 128
 

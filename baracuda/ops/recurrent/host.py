@@ -6,8 +6,8 @@ import numpy as np
 
 from ...backends import Array
 from ...dtypes import HostArray
-from .plan import CHUNK
 from .states import States
+from .tiling import CHUNK
 
 Pair = tuple[HostArray, HostArray]
 # A decay below this is 0 in f32. Stopping here keeps running sums finite.

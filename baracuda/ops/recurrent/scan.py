@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 from ... import dtypes
+from ...arithmetic import ceil_div
 from ...backends import Array
+from ..alignment import is_vectorizable
 from ..call import Call, Layout
-from . import host, plan, spec
+from . import host, spec, tiling
 from .chunked import divide, launch_chunked
-from .kernels import ceil_div, is_wide, launch
+from .launch import RUN, launch
 from .sequences import Batching, Sequences
 from .states import States
 
@@ -104,7 +106,7 @@ def _launch_recurrent(
     scalars: dict[str, float],
 ) -> None:
     _, heads, head_dim, state_size = states.array.shape
-    tiles = plan.scan_tiles(head_dim, state_size, sequences.longest, call.limits)
+    tiles = tiling.scan_tiles(head_dim, state_size, sequences.longest, call.limits)
     with states.carried() as (state, update):
         for arguments in sequences.arguments(call):
             launch(
@@ -114,7 +116,10 @@ def _launch_recurrent(
                 reads={**inputs, **parameters, **sequences.arrays},
                 writes={"y": y, "state": state},
                 scalars={**scalars, **arguments, "update": int(update)},
-                runs={"state": is_wide(state), **{name: is_wide(inputs[name]) for name in "xbc"}},
+                runs={
+                    "state": is_vectorizable(state, RUN),
+                    **{name: is_vectorizable(inputs[name], RUN) for name in "xbc"},
+                },
                 head_dim=head_dim,
                 state_size=state_size,
                 **tiles._asdict(),

@@ -11,7 +11,7 @@ from ...backends import Array
 from ...dtypes import DType, HostArray
 from ..call import Call
 from . import spec
-from .kernels import launch
+from .launch import launch
 
 _TABLE_THREADS = 128
 # The tokens of one WGSL dispatch. Old llvmpipe leaves loops after 65,535 passes in all, and a token takes up to 8.

@@ -7,6 +7,7 @@ One block a row (`pick`, or `cut` for `filter_probs`) then works from those, and
 import functools
 from typing import Any, NamedTuple
 
+from ...arithmetic import ceil_div
 from ...backends import Array
 from ...dtypes import F32, I32, U32, DType
 from ...kernel import Buffer, Kernel, Scalar
@@ -56,7 +57,7 @@ def kernels(backend: str, dtype: DType, in_quads: bool, from_probs: bool) -> Ker
 
 def summary_shape(batch: int, vocabulary: int) -> tuple[int, int, int]:
     """Room for each group's peak and mass. A row has a multiple of four groups, which share a Philox counter."""
-    return batch, -(-vocabulary // (4 * GROUP)) * 4, 2
+    return batch, ceil_div(vocabulary, 4 * GROUP) * 4, 2
 
 
 class _Launcher:
@@ -68,7 +69,7 @@ class _Launcher:
         self.summary = call.scratch(summary_shape(batch, vocabulary), U32)
         self.logits = rows.place(call, "the rows", logits)
         self.kernels = kernels(call.limits.backend, logits.dtype, rows.in_quads(vocabulary), from_probs)
-        self.spans = -(-vocabulary // _SPAN[call.limits.backend])
+        self.spans = ceil_div(vocabulary, _SPAN[call.limits.backend])
         self.values = settings.launch_values(chosen) | {
             "row_stride": self.logits.strides[0],
             "vocabulary": vocabulary,

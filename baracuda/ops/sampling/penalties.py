@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from ...arithmetic import ceil_div
 from ...backends import Argument, Array
 from ...dtypes import BOOL, I32, I64, INTEGERS, DType
 from ...kernel import Buffer, Kernel, Scalar
@@ -105,7 +106,7 @@ def record_penalties(
         own = part if lines is None else slice(None)
         call.launch(
             penalty_kernel(logits.dtype),
-            (part.stop - part.start) * -(-vocabulary // _SPAN),
+            (part.stop - part.start) * ceil_div(vocabulary, _SPAN),
             **_strided(logits=logits[part], counts=seen[own], prompt=None if prompt is None else prompt[own]),
             **settings.launch_values(chosen),
             lines=None if lines is None else lines[part],
@@ -132,7 +133,7 @@ def record_count(call: Call, given: Any, new_ids: Any, rows: Any) -> Array:
         return counts
     call.launch(
         count_kernel(),
-        -(-ids.size // _THREADS),
+        ceil_div(ids.size, _THREADS),
         **_strided(counts=_low_words(counts)),
         ids=ids,
         lines=lines,

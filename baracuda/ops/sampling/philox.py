@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ...arithmetic import ceil_div
 from ...dtypes import HostArray
 
 GROUP = 32
@@ -59,7 +60,7 @@ class Streams(NamedTuple):
     def words(self, purpose: int, count: int) -> NDArray[np.uint32]:
         """The first `count` 32-bit words of each row; four neighbours share a counter."""
         seed, step, place = (column[:, None] for column in self)
-        blocks = np.arange(-(-count // 4))
+        blocks = np.arange(ceil_div(count, 4))
         words = philox((blocks | purpose << 24, place, step & _LOW, step >> 32), seed)
         return words.reshape(len(seed), 4 * len(blocks))[:, :count]
 
@@ -70,7 +71,7 @@ class Streams(NamedTuple):
     def exponentials(self, purpose: Purpose, count: int) -> NDArray[np.float64]:
         """Each token's E. A group's smallest is Exp(1) / GROUP, at a uniform place; the rest follow it by Exp(1)."""
         groups, places = np.divmod(np.arange(count), GROUP)
-        words = self.words(purpose, -(-count // GROUP))
+        words = self.words(purpose, ceil_div(count, GROUP))
         leaders = words % GROUP
         earliest = _exponential(words - leaders + GROUP // 2) / GROUP
         delays = np.where(places == leaders[:, groups], 0.0, _exponential(self.words(purpose + 1, count)))

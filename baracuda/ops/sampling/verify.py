@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+from ...arithmetic import ceil_div
 from ...backends import Array
 from ...dtypes import F32, I32, U32, DType
 from ...kernel import Buffer, Kernel, Scalar
@@ -53,7 +54,7 @@ def emit_kernel() -> Kernel:
 
 
 def heats_shape(batch: int, vocabulary: int) -> tuple[int, int, int]:
-    return batch, -(-vocabulary // _SPAN), _HEAT_WORDS
+    return batch, ceil_div(vocabulary, _SPAN), _HEAT_WORDS
 
 
 def _uniforms(call: Call, given: Any, shape: tuple[int, int]) -> Array:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from ... import dtypes
+from ...arithmetic import ceil_div
 from ...backends import Array
 from ..call import Call
-from . import host, plan
+from . import host, kernels
 from .spec import Ranking
 
 # Rows go in groups whose arrays each fit this, and a binding. It bounds the scratch memory.
@@ -22,11 +23,11 @@ def record(call: Call, ranking: Ranking) -> None:
         return
     x, limits = ranking.x, call.limits
     rows, width = x.shape
-    selects = ranking.descending and plan.can_select(x.dtype, width, ranking.keep, limits)
-    tile = plan.sort_tile(x.dtype, width, limits)
-    tiles = -(-width // tile.size)
+    selects = ranking.descending and kernels.can_select(x.dtype, width, ranking.keep, limits)
+    tile = kernels.sort_tile(x.dtype, width, limits)
+    tiles = ceil_div(width, tile.size)
     run_items = 0 if tiles == 1 else min(width, tiles * ranking.keep)
-    run_words = run_items * plan.item_words(x.dtype)
+    run_words = run_items * kernels.item_words(x.dtype)
     row_bytes = max(4 * run_words, 4 * ranking.keep, max(width, abs(x.strides[0])) * x.dtype.itemsize)
     step = min(rows, max(1, min(_GROUP_BYTES, limits.binding_bytes - _BINDING_SLACK) // row_bytes))
     scratch = [call.scratch(step * run_words, dtypes.U32) for _ in range(min(tiles - 1, 2))]
@@ -38,7 +39,7 @@ def record(call: Call, ranking: Ranking) -> None:
             _merge_sort(call, part, tile, scratch, run_items)
             if part.weights is not None:
                 values = _arguments(part) | {"x": part.x}
-                call.launch(plan.softmax_kernel(x.dtype), part.x.shape[0], **values)
+                call.launch(kernels.softmax_kernel(x.dtype), part.x.shape[0], **values)
 
 
 def _arguments(ranking: Ranking) -> dict[str, Any]:
@@ -59,25 +60,25 @@ def _arguments(ranking: Ranking) -> dict[str, Any]:
 
 
 def _select(call: Call, ranking: Ranking) -> None:
-    (rows, width), lanes = ranking.x.shape, plan.select_lanes(call.limits)
-    items = max(4, plan.lanes_for(width, lanes, width))
-    kernel = plan.select_kernel(ranking.x.dtype, lanes, items, ranking.weights is not None)
-    call.launch(kernel, -(-rows * lanes // kernel.threads), **_arguments(ranking))
+    (rows, width), lanes = ranking.x.shape, kernels.select_lanes(call.limits)
+    items = max(4, kernels.lanes_for(width, lanes, width))
+    kernel = kernels.select_kernel(ranking.x.dtype, lanes, items, ranking.weights is not None)
+    call.launch(kernel, ceil_div(rows * lanes, kernel.threads), **_arguments(ranking))
 
 
-def _merge_sort(call: Call, ranking: Ranking, tile: plan.Tile, scratch: list[Array], run_items: int) -> None:
+def _merge_sort(call: Call, ranking: Ranking, tile: kernels.Tile, scratch: list[Array], run_items: int) -> None:
     """Each launch but the last writes runs into scratch, `run_items` to a row. A run covers `span` values of x."""
     dtype, (rows, width) = ranking.x.dtype, ranking.x.shape
     values = _arguments(ranking) | {"runs_stride": run_items}
-    span, lanes = tile.size, plan.lanes_for(width, tile.items, tile.threads)
-    blocks = -(-rows * -(-width // span) * lanes // tile.threads)
+    span, lanes = tile.size, kernels.lanes_for(width, tile.items, tile.threads)
+    blocks = ceil_div(rows * ceil_div(width, span) * lanes, tile.threads)
     runs = scratch[0] if scratch else None
-    call.launch(plan.tile_kernel(dtype, tile), blocks, **values, runs=runs, lanes=lanes, is_last=span >= width)
-    tile, backwards = plan.merge_tile(dtype, call.limits), True
+    call.launch(kernels.tile_kernel(dtype, tile), blocks, **values, runs=runs, lanes=lanes, is_last=span >= width)
+    tile, backwards = kernels.merge_tile(dtype, call.limits), True
     while span < width:
         is_last = 2 * span >= width
         halves, runs = scratch[0], None if is_last else scratch[1]
-        blocks = rows * -(-width // (2 * span)) * -(-min(2 * span, ranking.keep) // tile.size)
-        kernel = plan.merge_kernel(dtype, tile)
+        blocks = rows * ceil_div(width, 2 * span) * ceil_div(min(2 * span, ranking.keep), tile.size)
+        kernel = kernels.merge_kernel(dtype, tile)
         call.launch(kernel, blocks, **values, halves=halves, runs=runs, span=span, is_last=is_last, backwards=backwards)
         span, scratch, backwards = 2 * span, scratch[::-1], not backwards

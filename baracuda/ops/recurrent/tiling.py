@@ -4,9 +4,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ... import dtypes
+from ...arithmetic import ceil_div
 from ...backends import Limits
 from ...dtypes import DType
-from .kernels import RUN, ceil_div
+from .launch import RUN
 
 CHUNK = 64
 # Below this length the recurrent kernel is faster than one mostly empty chunk.

@@ -1,11 +1,13 @@
-"""A linear layer: the expert product with one expert and no routing."""
+"""A linear layer: a GEMM with one matrix of weights."""
 
 from typing import Any
 
 from ... import dtypes
 from ..call import Call, Layout
-from .launch import place_rows, place_weights, record
-from .spec import Product, check_operands, has_contiguous_rows
+from ..gemm.launch import record
+from ..gemm.rows import has_contiguous_rows, place_rows
+from ..gemm.spec import Gemm, check_operands
+from ..gemm.weights import place_weights
 
 
 def linear(
@@ -23,14 +25,14 @@ def linear(
     """`x @ weight.T + bias + residual`, summed in f32, for x [T, K] and weight [N, K].
 
     x has the weight's dtype, or is float32. The result has `out_dtype`, else the dtype of `out`, else that of x.
-    `residual` [T, N] may be `out`, and `out` may be a slice of columns. `kernel` forces a kernel family.
+    `residual` [T, N] may be `out`, and `out` may be a slice of columns. `kernel` forces a kernel.
     """
     call = Call("linear", device, stream, x, weight, bias, residual, out)
     x, weight = call.floats("x", x), call.floats("weight", weight)
     if x.ndim != 2 or weight.ndim != 2:
         raise call.error(f"expected x [T, K] and weight [N, K], got shapes {x.shape} and {weight.shape}")
-    weights, shape = weight.strided((1, *weight.shape), (0, *weight.strides)), (x.shape[0], weight.shape[0])
-    check_operands(call, x, weights, shape[0])
+    matrices, shape = weight.strided((1, *weight.shape), (0, *weight.strides)), (x.shape[0], weight.shape[0])
+    check_operands(call, x, matrices, shape[0])
     added = {}
     for name, given, wanted in (("bias", bias, shape[1:]), ("residual", residual, shape)):
         if given is not None:
@@ -46,6 +48,6 @@ def linear(
         raise call.error(f"expected out_dtype to be {dtypes.names(dtypes.FLOATS)}, got {dtype.name}")
     layout: Layout = "any" if target is not None and target.ndim == 2 and has_contiguous_rows(target) else "packed"
     result = call.output("out", out, shape, dtype, layout)
-    x, weights = place_rows(call, "x", x), place_weights(call, "weight", weights)
-    record(call, Product(x, weights, result, added.get("bias"), added.get("residual")), kernel)
+    x, weights = place_rows(call, "x", x), place_weights(call, "weight", matrices)
+    record(call, Gemm(x, weights, result, added.get("bias"), added.get("residual")), kernel)
     return call.finish(result)

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ...arithmetic import ceil_div
 from ...backends import Array
 from ...dtypes import F32, I32, DType
 from ...kernel import Buffer, Kernel, Scalar
@@ -33,7 +34,7 @@ class Rows:
 
     def grid(self, rows: int) -> int:
         """The blocks that give each run of each row a thread."""
-        return -(-rows * self.runs // THREADS)
+        return ceil_div(rows * self.runs, THREADS)
 
 
 def addressing(**arrays: Array) -> dict[str, Any]:

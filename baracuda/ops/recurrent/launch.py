@@ -24,23 +24,6 @@ class _Operand(NamedTuple):
     wide: bool | None
 
 
-def is_wide(array: Array, axis: int = -1, run: int = RUN) -> bool:
-    """Whether every `run` elements along this axis can move as aligned words."""
-    axis %= array.ndim
-    steps = (step for i, (n, step) in enumerate(zip(array.shape, array.strides, strict=True)) if n > 1 and i != axis)
-    unit = min(run, 16 // array.dtype.itemsize)
-    return (
-        array.strides[axis] == 1
-        and array.shape[axis] % run == 0
-        and array.address % (unit * array.dtype.itemsize) == 0
-        and all(step % unit == 0 for step in steps)
-    )
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def launch(
     call: Call,
     template: str,

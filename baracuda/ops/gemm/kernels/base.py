@@ -1,0 +1,98 @@
+"""What a GEMM kernel's module provides, and what those modules share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from ....arithmetic import ceil_div
+from ....backends import Argument, Limits
+from ....dtypes import I32, DType
+from ....kernel import Buffer, Kernel, Scalar
+from ..spec import GemmDesc, GemmShape
+
+# A pipeline stage of the tensor-core kernels holds this much of K, in 16-bit values, for each token and column.
+BLOCK_K = 64
+_STAGE_ROW_BYTES = 2 * BLOCK_K
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block computes a work tile of `tokens` x `columns`; `split_k` blocks divide K."""
+
+    tokens: int
+    columns: int
+    threads: int
+    stages: int = 0
+    split_k: int = 1
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tokens + self.columns) * _STAGE_ROW_BYTES
+
+
+class GemmKernel(ABC):
+    """`name` is the caller's `kernel=`, and the stem of the templates."""
+
+    name: str
+    needs_sorted_pairs = True
+
+    def why_not(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> str | None:
+        """What the kernel needs and this problem lacks, or None."""
+        return None
+
+    def suits(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> bool:
+        """Whether it is faster here than the kernels after it in the list."""
+        return True
+
+    @abstractmethod
+    def tiling(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> Tiling: ...
+
+    @abstractmethod
+    def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel: ...
+
+    def grid(self, desc: GemmDesc, shape: GemmShape, tiling: Tiling, limits: Limits) -> int:
+        """A block for each work tile, under any routing."""
+        tiles_m = ceil_div(shape.rows, tiling.tokens)
+        if desc.grouped and self.needs_sorted_pairs:
+            # Each expert, and the pairs that have none, may end in a partial tile.
+            tiles_m = shape.rows // tiling.tokens + shape.experts + 1
+            tiles_m = tiles_m if limits.backend == "wgpu" else min(tiles_m, shape.rows)
+        return tiles_m * ceil_div(shape.n, tiling.columns)
+
+    def _kernel(
+        self, desc: GemmDesc, tiling: Tiling, x: Argument | None = None, weights: Argument | None = None, **options: Any
+    ) -> Kernel:
+        """`x` and `weights` replace the plain buffers of those names."""
+        arguments = [
+            x or _operand("x", desc.x, desc),
+            weights or _operand("weights", desc.weight, desc),
+            Buffer("out", desc.out, write=True, word="atomic<u32>" if desc.splits_words else None),
+        ]
+        optional = {"bias": desc.bias, "residual": desc.residual, "row_scales": desc.row_scales}
+        arguments += [Buffer(name, dtype) for name, dtype in optional.items() if dtype is not None]
+        if desc.grouped:
+            arguments += [Buffer(name, I32) for name in ("pairs", "expert_ids", "offsets")]
+            arguments += [Scalar(name) for name in ("experts", "first_expert", "end_expert", "sorted")]
+        arguments += [Scalar(name) for name in ("rows", "n", "k", "rows_per_x")]
+        arguments += [Scalar(f"{name}_stride", "index") for name in ("x", "expert", "weight", "out", "residual")]
+        return Kernel(f"gemm/{self.name}", arguments, threads=tiling.threads, desc=desc, tiling=tiling, **options)
+
+
+def _operand(name: str, dtype: DType, desc: GemmDesc) -> Buffer:
+    """WGSL loads four aligned elements as one word."""
+    return Buffer(name, dtype, word=("vec4<f32>" if dtype.itemsize == 4 else "vec2<u32>") if desc.aligned else None)
+
+
+def has_tensor_cores(desc: GemmDesc, limits: Limits) -> bool:
+    return limits.arch >= 80 and desc.x.itemsize == 2
+
+
+def fit(needed: float, choices: tuple[int, ...]) -> int:
+    """The first choice that is enough, or else the last."""
+    return next((choice for choice in choices if choice >= needed), choices[-1])
+
+
+def tokens_per_expert(desc: GemmDesc, shape: GemmShape) -> float:
+    """For a random routing: the mean plus two standard deviations."""
+    mean = shape.rows / shape.experts
+    return min(shape.rows, mean + 2 * mean**0.5) if desc.grouped else shape.rows

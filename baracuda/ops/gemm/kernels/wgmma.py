@@ -1,0 +1,106 @@
+"""The persistent, warp-specialised GEMM of Hopper: wgmma fed by TMA, with split-K over a cluster."""
+
+import math
+from dataclasses import replace
+
+from ....arithmetic import ceil_div
+from ....backends import Limits
+from ....dtypes import F32
+from ....kernel import Kernel, TensorMap
+from ..spec import GemmDesc, GemmShape
+from .base import BLOCK_K, GemmKernel, Tiling, fit, has_tensor_cores, tokens_per_expert
+
+_WARPGROUP = 128
+# The columns of one wgmma, which are its 64 rows.
+_PANEL_COLUMNS = 64
+# A stage's full and empty mbarriers.
+_BARRIER_BYTES = 2 * 8
+# The epilogue transposes this many tokens at a time, in rows padded against bank conflicts.
+_EPILOGUE_TOKENS, _EPILOGUE_PADDING = 16, 4
+# (tokens, columns) for more than 64 rows of one matrix.
+_LARGE_TILES = ((64, 64), (128, 64), (128, 128), (96, 256), (128, 256))
+# The wgmma widths for a grouped tile that is not full: fine steps near the usual fill, coarse ones below.
+_PARTIAL_WIDTHS = (16, 32, 64, 96, 112, 128, 144)
+
+
+class Wgmma(GemmKernel):
+    name = "wgmma"
+
+    def why_not(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> str | None:
+        if limits.arch != 90 or not has_tensor_cores(desc, limits):
+            return "16-bit x on an sm_90 CUDA device"
+        if not (desc.aligned and shape.k):
+            return "rows of x and of the weights that start on 16 bytes and are a positive multiple of 8 long"
+        return None
+
+    def tiling(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> Tiling:
+        if not desc.grouped:
+            return min(linear_tilings(shape.rows, limits), key=lambda tiling: _microseconds(shape, tiling, limits))
+        needed = tokens_per_expert(desc, shape)
+        return _tiling(160, 256, 1, limits) if needed > 64 else _tiling(fit(needed, (32, 64)), 64, 1, limits)
+
+    def grid(self, desc: GemmDesc, shape: GemmShape, tiling: Tiling, limits: Limits) -> int:
+        tiles = super().grid(desc, shape, tiling, limits)
+        if tiling.split_k > 1:
+            return tiles * tiling.split_k
+        if desc.grouped:
+            return min(tiles, limits.multiprocessors)
+        # The fewest blocks that take the same number of waves, which evens out the last wave.
+        return ceil_div(tiles, ceil_div(tiles, limits.multiprocessors))
+
+    def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
+        partial_widths = [width for width in _PARTIAL_WIDTHS if desc.grouped and width < tiling.tokens]
+        weights_tile = (1, BLOCK_K, _PANEL_COLUMNS) if desc.transposed else (1, tiling.columns, BLOCK_K)
+        return self._kernel(
+            desc,
+            tiling,
+            x=None if desc.grouped else TensorMap("x", (tiling.tokens, BLOCK_K)),
+            weights=TensorMap("weights", weights_tile),
+            shared_bytes=tiling.stages * (tiling.stage_bytes + _BARRIER_BYTES) + _epilogue_bytes(tiling),
+            cluster=tiling.split_k,
+            overlaps_previous=True,
+            widths=[*partial_widths, tiling.tokens],
+            epilogue_tokens=_EPILOGUE_TOKENS,
+            epilogue_padding=_EPILOGUE_PADDING,
+        )
+
+
+def linear_tilings(rows: int, limits: Limits) -> list[Tiling]:
+    """The candidates for one matrix. For few rows, narrow tiles with deep pipelines read it fastest."""
+    tiles = _LARGE_TILES if rows > 64 else ((fit(rows, (16, 32, 64)), 64),)
+    return [
+        _tiling(tokens, columns, split_k, limits)
+        for tokens, columns in tiles
+        for split_k in ((1, 2, 4, 8) if tokens <= 64 else (1, 2) if columns <= 128 else (1,))
+    ]
+
+
+def _consumers(columns: int) -> int:
+    return 2 if columns > 128 else 1
+
+
+def _tiling(tokens: int, columns: int, split_k: int, limits: Limits) -> Tiling:
+    """One producer warpgroup beside the consumers, and as many stages as fit."""
+    tiling = Tiling(tokens, columns, threads=(1 + _consumers(columns)) * _WARPGROUP, split_k=split_k)
+    stages = (limits.shared_bytes - _epilogue_bytes(tiling)) // (tiling.stage_bytes + _BARRIER_BYTES)
+    return replace(tiling, stages=stages)
+
+
+def _epilogue_bytes(tiling: Tiling) -> int:
+    """A persistent block's stages already fill for its next tile. A cluster has one tile, and reuses them."""
+    row_bytes = (tiling.columns + _consumers(tiling.columns) * _EPILOGUE_PADDING) * F32.itemsize
+    return _EPILOGUE_TOKENS * row_bytes if tiling.split_k == 1 else 0
+
+
+def _microseconds(shape: GemmShape, tiling: Tiling, limits: Limits) -> float:
+    """An estimate from an H100's rates, good enough to rank tilings."""
+    area = tiling.tokens * tiling.columns
+    tiles = ceil_div(shape.rows, tiling.tokens) * ceil_div(shape.n, tiling.columns)
+    # Large clusters do not pack onto all the multiprocessors.
+    usable = limits.multiprocessors * (1 if tiling.split_k <= 2 else 0.75)
+    waves = math.ceil(tiles * tiling.split_k / usable)
+    mma_time, load_time, latency = area / 49_000, (tiling.tokens + tiling.columns) / 730, 0.16
+    mainloop = waves * shape.k / BLOCK_K / tiling.split_k * max(mma_time, load_time, latency)
+    dram_time = 2 * shape.n * shape.k / 3e6
+    epilogue = waves * (area / 12_000 if tiling.split_k == 1 else 2 + area / 6_000)
+    return max(mainloop, dram_time) + 0.1 * min(mainloop, dram_time) + epilogue

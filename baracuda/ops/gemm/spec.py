@@ -1,0 +1,114 @@
+"""One GEMM: its arrays, its sizes, and what a kernel is specialised for."""
+
+from dataclasses import dataclass
+
+from ...backends import Array
+from ...dtypes import DType
+from ...errors import Unsupported
+from ..alignment import MAX_VECTOR_BYTES, is_vectorizable
+from ..call import Call
+from .weights import Weights
+
+# Rows, columns and K are int32 in the kernels, and must not overflow when rounded up to a tile.
+MAX_EXTENT = 1 << 30
+# Some software adapters stop an invocation after 65,535 loop iterations.
+MAX_SOFTWARE_K = 1 << 17
+
+
+@dataclass(frozen=True)
+class GemmDesc:
+    """The types and layout of a GEMM. An operand that is absent has the dtype None."""
+
+    x: DType
+    weight: DType
+    out: DType
+    bias: DType | None = None
+    residual: DType | None = None
+    row_scales: DType | None = None
+    # Each row has its own expert.
+    grouped: bool = False
+    # N, not K, is the contiguous axis of the weights.
+    transposed: bool = False
+    # Every row of x and of the stored weights is a whole number of aligned 16-byte chunks.
+    aligned: bool = True
+    # CUDA only: four columns of the output, the bias and the residual are each one aligned access.
+    vector_epilogue: bool = True
+    # WGSL only: a row of 16-bit results may share a word with other data.
+    splits_words: bool = False
+
+
+@dataclass(frozen=True)
+class GemmShape:
+    """`rows` is M: tokens, or token-expert pairs."""
+
+    rows: int
+    n: int
+    k: int
+    experts: int = 1
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The expert of each pair. With `pairs` and `offsets`, `expert_ids` is in their order; else in the pairs' own."""
+
+    expert_ids: Array
+    pairs: Array | None = None
+    offsets: Array | None = None
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """out[r] = row_scales[r] * weights[expert of r] @ x[r // rows_per_x] + bias + residual[r].
+
+    x is [rows / rows_per_x, K] and out is [rows, N]. Rows are contiguous.
+    """
+
+    x: Array
+    weights: Weights
+    out: Array
+    bias: Array | None = None
+    residual: Array | None = None
+    row_scales: Array | None = None
+    grouping: Grouping | None = None
+    rows_per_x: int = 1
+
+    @property
+    def shape(self) -> GemmShape:
+        experts, n, k = self.weights.shape
+        return GemmShape(self.out.shape[0], n, k, experts)
+
+    def describe(self, backend: str) -> GemmDesc:
+        optional = (self.bias, self.residual, self.row_scales)
+        bias, residual, row_scales = (None if a is None else a.dtype for a in optional)
+        stored = self.weights.stored
+        chunk = MAX_VECTOR_BYTES // stored.dtype.itemsize
+        return GemmDesc(
+            self.x.dtype,
+            stored.dtype,
+            self.out.dtype,
+            bias,
+            residual,
+            row_scales,
+            grouped=self.grouping is not None,
+            transposed=self.weights.transposed,
+            aligned=_in_vectors(chunk, self.x, stored),
+            vector_epilogue=backend != "cuda" or _in_vectors(4, self.out, self.bias, self.residual),
+            splits_words=backend == "wgpu" and self.out.dtype.itemsize == 2 and not _in_vectors(2, self.out),
+        )
+
+
+def _in_vectors(width: int, *arrays: Array | None) -> bool:
+    """TMA takes only positive strides."""
+    return all(array is None or is_vectorizable(array, width, min_stride=1) for array in arrays)
+
+
+def check_operands(call: Call, x: Array, weights: Array, rows: int) -> None:
+    """`weights` is [E, N, K]."""
+    if x.dtype != weights.dtype and x.dtype.itemsize != 4:
+        raise call.error(f"expected x to be float32 or of the weights' type, {weights.dtype.name}, got {x.dtype.name}")
+    if x.shape[-1] != weights.shape[-1]:
+        raise call.error(f"expected x to have the weights' K = {weights.shape[-1]} last, got shape {x.shape}")
+    if max(rows, *weights.shape) > MAX_EXTENT:
+        raise call.error(f"expected at most {MAX_EXTENT} rows, N and K, got {rows} rows and {weights.shape[1:]}")
+    if call.limits.software and x.shape[-1] > MAX_SOFTWARE_K:
+        raise Unsupported(f"{call.op}: a software adapter takes K up to {MAX_SOFTWARE_K}, got {x.shape[-1]}")
