@@ -1,13 +1,14 @@
 """Devices: they allocate, copy, compile and launch, and know no op."""
 
-from .array import Array, HostValue, packed_strides
-from .base import Device, Graph, Limits, Program
+from .base import Array, Device, Graph, HostValue, Limits, Program
 from .host import HOST
 from .interop import ArrayKind, identity, kind_of, view
 from .registry import device, devices, missing_backends
 from .signature import Argument, Buffer, KernelSource, Scalar, TensorMap
+from .strided import ALIGNMENT, packed_strides
 
 __all__ = [
+    "ALIGNMENT",
     "HOST",
     "Argument",
     "Array",

@@ -1,4 +1,4 @@
-"""What every backend provides."""
+"""What every backend provides: a device, and arrays on it."""
 
 from __future__ import annotations
 
@@ -16,10 +16,14 @@ from baracuda import dtypes
 from baracuda.dtypes import DType, HostArray
 from baracuda.errors import InvalidInput, Unsupported
 
-from .array import Array
+from .foreign import cuda_index, host_values
 from .signature import KernelSource
+from .strided import Shape, Strided
 
 Grid = int | tuple[int, ...]
+# NumPy's limits, which hold for every device because any array may be read back.
+_MAX_AXES = 64
+_MAX_BYTES = 2**62
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,46 @@ class Graph:
     result: Any
 
 
+class Array(Strided):
+    """An array on a baracuda device. Slices, transposes and reshapes are views; strides count elements."""
+
+    __slots__ = ()
+    device: Device
+
+    def numpy(self) -> HostArray:
+        """A copy on the host. It waits for the current stream."""
+        return self.device.read(self)
+
+    def set(self, values: Any) -> None:
+        """Overwrite the elements with host values, broadcast and cast, after the work already queued."""
+        host = host_values(values.numpy() if isinstance(values, Array) else values, "set", self.dtype)
+        try:
+            host = np.broadcast_to(host, self.shape)
+        except ValueError as error:
+            raise InvalidInput(f"set: expected values of shape {self.shape}: {error}") from error
+        self.device.write(self, host)
+
+    @property
+    def host(self) -> HostArray:
+        """The elements themselves as a NumPy view. Only for arrays on the cpu device."""
+        return self.device.expose(self)  # type: ignore[no-any-return]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.device.expose(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device.dlpack_device
+
+
+class HostValue(Array):
+    """A view of the caller's list or host array. Unlike an Array on the cpu device, an op validates and uploads it."""
+
+    __slots__ = ()
+
+
 class Device(ABC):
     """A place where arrays live and kernels run. A `stream` is a CUDA handle, with None for the current one."""
 
@@ -75,12 +119,16 @@ class Device(ABC):
 
     def empty(self, shape: Any, dtype: Any = "float32", *, stream: int | None = None) -> Array:
         """An array whose elements are not set."""
-        extents = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
-        if min(extents, default=0) < 0:
-            raise InvalidInput(f"empty: expected no negative extent, got {extents}")
         resolved = dtypes.resolve(dtype, "empty")
-        owner, address = self._allocate(math.prod(extents) * resolved.itemsize, stream)
-        return Array(self, owner, address, extents, resolved)
+        extents = _extents(shape)
+        if math.prod(extent or 1 for extent in extents) * resolved.itemsize > _MAX_BYTES:
+            raise Unsupported(f"{self.name} has no room for an array of shape {extents}")
+        return self.allocate(extents, resolved, None if stream is None else self.resolve_stream(stream, "empty"))
+
+    def allocate(self, shape: Shape, dtype: DType, stream: int | None) -> Array:
+        """`empty`, for arguments that are known to be valid."""
+        owner, address = self._allocate(math.prod(shape) * dtype.itemsize, stream)
+        return Array(self, owner, address, shape, dtype)
 
     def zeros(self, shape: Any, dtype: Any = "float32", *, stream: int | None = None) -> Array:
         array = self.empty(shape, dtype, stream=stream)
@@ -89,17 +137,31 @@ class Device(ABC):
 
     def array(self, x: Any, dtype: Any = None, *, stream: int | None = None) -> Array:
         """Copy host values to this device. An array that is already here is viewed, not copied."""
-        from .interop import view
-
         wanted = None if dtype is None else dtypes.resolve(dtype, "array")
-        source = view(np.asarray(x) if wanted is not None and isinstance(x, list | tuple) else x, "array")
-        if source.device.backend == "cpu":
-            return self.upload(source.host.astype(wanted or source.dtype, copy=False), stream)
-        if source.device is not self or (wanted is not None and wanted != source.dtype):
+        if isinstance(x, Array) and x.device.backend == "cpu":
+            x = x.host
+        if not isinstance(x, Array) and cuda_index(x) is None:
+            with self.room_for("a copy of the values"):
+                return self.upload(host_values(x, "array", wanted), stream)
+        here = self.borrow(x, "array", stream)
+        if here is None or (wanted is not None and wanted != here.dtype):
             raise InvalidInput(
-                f"array: cannot move or cast {source!r} for {self.name}; go through the host with .numpy()"
+                f"array: cannot move or cast a device's {type(x).__name__} of {x.dtype} for {self.name}; "
+                "go through the host"
             )
-        return source
+        return here
+
+    def borrow(self, x: Any, what: str, stream: int | None = None) -> Array | None:
+        """A device array of any library as this device's, with no copy; None if it lies in other memory."""
+        return x if isinstance(x, Array) and x.device is self else None
+
+    @contextmanager
+    def room_for(self, what: str) -> Iterator[None]:
+        """Report a lack of host memory as any other lack of room."""
+        try:
+            yield
+        except MemoryError as error:
+            raise Unsupported(f"{self.name}: the host has no room for {what}: {error}") from error
 
     def upload(self, host: HostArray, stream: int | None = None) -> Array:
         """A new array with these values. Unlike `write`, this may happen while a graph is being captured."""
@@ -115,8 +177,9 @@ class Device(ABC):
     def read(self, array: Array, stream: int | None = None) -> HostArray:
         if not array.size:
             return np.empty(array.shape, array.dtype)
-        start, raw = self._read_around(array, stream)
-        return np.asarray(_elements(array, raw, start), order="C")
+        with self.room_for("a copy of an array"):
+            start, raw = self._read_around(array, stream)
+            return np.asarray(_elements(array, raw, start), order="C")
 
     def write(self, array: Array, host: HostArray, stream: int | None = None) -> None:
         if not array.size:
@@ -130,7 +193,7 @@ class Device(ABC):
 
     def program(self, source: KernelSource) -> Program:
         if source not in self.programs:
-            self.programs[source] = self._compile(source)
+            self.programs.setdefault(source, self._compile(source))
         return self.programs[source]
 
     def resolve_stream(self, stream: Any, op: str) -> int | None:
@@ -201,6 +264,16 @@ class Device(ABC):
 
     @abstractmethod
     def _compile(self, source: KernelSource) -> Program: ...
+
+
+def _extents(shape: Any) -> Shape:
+    try:
+        extents = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    except TypeError:
+        raise InvalidInput(f"empty: expected a shape of whole numbers, got {shape!r:.60}") from None
+    if min(extents, default=0) < 0 or len(extents) > _MAX_AXES:
+        raise InvalidInput(f"empty: expected no negative extent and at most {_MAX_AXES} axes, got {extents}")
+    return extents
 
 
 def _raw_bytes(host: HostArray) -> HostArray:

@@ -10,9 +10,9 @@ from baracuda import dtypes
 from baracuda.dtypes import HostArray
 from baracuda.errors import Unsupported
 
-from .array import Array, HostValue
-from .base import Device, Graph, Limits, Program
+from .base import Array, Device, Graph, HostValue, Limits, Program
 from .signature import KernelSource
+from .strided import ALIGNMENT
 
 
 class HostDevice(Device):
@@ -22,10 +22,18 @@ class HostDevice(Device):
     dlpack_device = (1, 0)
 
     def wrap(self, host: HostArray) -> Array:
-        strides = tuple(step // host.itemsize for step in host.strides)
-        return HostValue(self, host, host.ctypes.data, host.shape, host.dtype, strides)
+        size = host.itemsize
+        strides = tuple([step // size for step in host.strides])
+        array = HostValue(self, host, host.ctypes.data, host.shape, host.dtype, strides)
+        array.exposed = host
+        return array
 
     def expose(self, array: Array) -> HostArray:
+        if array.exposed is None:
+            array.exposed = self._as_numpy(array)
+        return array.exposed  # type: ignore[no-any-return]
+
+    def _as_numpy(self, array: Array) -> HostArray:
         if not array.size:
             return np.empty(array.shape, array.dtype)
         interface = {
@@ -38,7 +46,8 @@ class HostDevice(Device):
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array.owner)).view(array.dtype)
 
     def read(self, array: Array, stream: int | None = None) -> HostArray:
-        return self.expose(array).copy()
+        with self.room_for("a copy of an array"):
+            return self.expose(array).copy()
 
     def write(self, array: Array, host: HostArray, stream: int | None = None) -> None:
         self.expose(array)[...] = host
@@ -54,8 +63,12 @@ class HostDevice(Device):
         raise Unsupported("capture: the cpu device has no graphs; call the ops directly")
 
     def _allocate(self, nbytes: int, stream: int | None) -> tuple[Any, int]:
-        memory = np.empty(nbytes + 16, np.uint8)
-        return memory, memory.ctypes.data + -memory.ctypes.data % 16
+        try:
+            memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+        except MemoryError as error:
+            raise Unsupported(f"cpu has no room for an array of {nbytes} bytes") from error
+        start = memory.ctypes.data
+        return memory, start + -start % ALIGNMENT
 
     def _clear(self, array: Array, stream: int | None) -> None:
         array.owner.fill(0)

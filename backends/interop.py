@@ -1,23 +1,18 @@
 """Other libraries' arrays: viewing them in place, and making results of the same kind."""
 
-import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from baracuda import dtypes
-from baracuda.dtypes import DType, HostArray
-from baracuda.errors import InvalidInput
+from baracuda.dtypes import DType
 
-from .array import Array, HostValue, Shape
-from .base import Device
+from .base import Array, Device, HostValue
+from .foreign import cuda_index, host_values, library, torch_type
 from .host import HOST
-from .registry import device as open_device
-
-_DLPACK_CUDA = 2
-_torch_dtype: Callable[[Any], DType] = functools.cache(dtypes.resolve)
+from .registry import device_of_gpu
+from .strided import Shape
 
 
 class ArrayKind:
@@ -31,7 +26,7 @@ class ArrayKind:
 
     def empty(self, device: Device, shape: Shape, dtype: DType, stream: int | None) -> Any:
         """A new result for kernels to fill."""
-        return device.empty(shape, dtype, stream=stream)
+        return device.allocate(shape, dtype, stream)
 
     def deliver(self, result: Any, stream: int | None) -> Any:
         """What the caller gets, once the kernels that fill a result are queued."""
@@ -56,7 +51,7 @@ class _CuPy(ArrayKind):
         return int(device.cupy_stream())
 
     def empty(self, device: Any, shape: Shape, dtype: DType, stream: int | None) -> Any:
-        return device.expose(device.empty(shape, dtype, stream=stream))
+        return device.expose(device.allocate(shape, dtype, stream))
 
 
 class _CudaTorch(ArrayKind):
@@ -64,7 +59,14 @@ class _CudaTorch(ArrayKind):
         return int(device.torch_stream())
 
     def empty(self, device: Any, shape: Shape, dtype: DType, stream: int | None) -> Any:
-        return sys.modules["torch"].empty(shape, dtype=_torch_type(dtype), device=device.index)
+        torch, index = sys.modules["torch"], device.index
+        if stream == device.torch_stream():
+            return torch.empty(shape, dtype=torch_type(dtype), device=index)
+        # torch orders the reuse of memory only on the stream that was current when it was allocated.
+        with torch.cuda.stream(
+            torch.cuda.ExternalStream(stream, index) if stream else torch.cuda.default_stream(index)
+        ):
+            return torch.empty(shape, dtype=torch_type(dtype), device=index)
 
 
 class _DLPack(ArrayKind):
@@ -78,34 +80,14 @@ class _DLPack(ArrayKind):
 _ARRAY, _NUMPY, _HOST_TORCH, _CUPY, _CUDA_TORCH = ArrayKind(), _NumPy(), _HostTorch(), _CuPy(), _CudaTorch()
 
 
-@functools.cache
-def _torch_type(dtype: DType) -> Any:
-    return getattr(sys.modules["torch"], dtype.name)
-
-
-@functools.cache
-def _library(cls: type) -> str:
-    for module, name in (("torch", "Tensor"), ("cupy", "ndarray")):
-        if module in sys.modules and issubclass(cls, getattr(sys.modules[module], name)):
-            return module
-    return ""
-
-
-def _is_foreign_cuda(x: Any) -> bool:
-    if hasattr(x, "__dlpack_device__"):
-        return bool(x.__dlpack_device__()[0] == _DLPACK_CUDA)
-    return hasattr(x, "__cuda_array_interface__")
-
-
 def kind_of(x: Any) -> ArrayKind:
     if isinstance(x, Array):
         return _NUMPY if isinstance(x, HostValue) else _ARRAY
-    library = _library(type(x))  # type: ignore[arg-type]
-    if library == "torch":
+    if library(x) == "torch":
         return _CUDA_TORCH if x.is_cuda else _HOST_TORCH
-    if library == "cupy":
+    if library(x) == "cupy":
         return _CUPY
-    if _is_foreign_cuda(x):
+    if cuda_index(x) is not None:
         return _DLPack(x.__array_namespace__()) if hasattr(x, "__array_namespace__") else _ARRAY
     return _NUMPY
 
@@ -119,11 +101,10 @@ def identity(x: Any) -> Hashable:
         return x.key  # type: ignore[no-any-return]
     if cls is float or cls is int or cls is bool:
         return x  # type: ignore[no-any-return]
-    library = _library(cls)
-    if library == "torch":
+    if library(x) == "torch":
         # A host tensor's values, which may have changed, can be part of a launch.
         return (x.data_ptr(), x.shape, x.stride(), x.dtype) if x.is_cuda else object()
-    if library == "cupy":
+    if library(x) == "cupy":
         return (x.data.ptr, x.shape, x.strides, x.dtype, cls)
     return x.item() if isinstance(x, np.generic) else object()
 
@@ -132,31 +113,9 @@ def view(x: Any, what: str, stream: int | None = None) -> Array:
     """`x` where it lies, with no copy; host arrays, lists and scalars come as arrays on the cpu device."""
     if isinstance(x, Array):
         return x
-    library = _library(type(x))  # type: ignore[arg-type]
-    if library == "torch":
-        dtype = _torch_dtype(x.dtype)
-        if x.is_cuda:
-            return Array(open_device(f"cuda:{x.get_device()}"), x, x.data_ptr(), tuple(x.shape), dtype, x.stride())
-        if not x.is_cpu:
-            raise InvalidInput(f"{what}: expected a CPU or CUDA tensor, got one on {x.device}")
-        return HOST.wrap(x.detach().view(_torch_type(np.dtype(f"i{dtype.itemsize}"))).numpy().view(dtype))
-    if library == "cupy":
-        dtype = dtypes.resolve(x.dtype, what)
-        strides = tuple(step // dtype.itemsize for step in x.strides)
-        return Array(open_device(f"cuda:{x.device.id}"), x, x.data.ptr, x.shape, dtype, strides)
-    if _is_foreign_cuda(x):
-        cuda: Any = open_device(f"cuda:{x.__dlpack_device__()[1]}" if hasattr(x, "__dlpack__") else "cuda")
-        return view(cuda.import_foreign(x, stream), what)
-    return HOST.wrap(_host_array(x, what))
-
-
-def _host_array(x: Any, what: str) -> HostArray:
-    try:
-        host = np.from_dlpack(x) if hasattr(x, "__dlpack__") and not hasattr(x, "__array__") else np.asarray(x)
-    except (TypeError, ValueError) as error:
-        raise InvalidInput(f"{what}: expected an array of numbers: {error}") from error
-    if host.dtype not in dtypes.SHORT_NAMES:
-        raise InvalidInput(f"{what}: expected an array of numbers, got {type(x).__name__} of {host.dtype}")
-    if host.dtype == dtypes.F64 and isinstance(x, list | tuple):
-        return host.astype(np.float32)
-    return host if host.flags.aligned else host.copy()
+    index = cuda_index(x)
+    if index is None:
+        return HOST.wrap(host_values(x, what))
+    array = device_of_gpu(index).borrow(x, what, stream)
+    assert array is not None
+    return array

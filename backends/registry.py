@@ -4,11 +4,14 @@ import functools
 import importlib
 import os
 import re
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from baracuda.errors import InvalidInput, Unsupported
 
 from .base import Device
+from .fork import disable, fork_message
 from .host import HOST
 
 _MODULES = {"cuda": ".cuda.device", "wgpu": ".webgpu.device"}
@@ -16,13 +19,22 @@ _INSTALL = {
     "cuda": "install the extra that matches the driver: baracuda[cuda12] or baracuda[cuda13]",
     "wgpu": "install wgpu",
 }
+_NAMES = ("cuda", "cuda-sm75", "cuda-sm89", "wgpu", "wgpu-floor")
+
+_lock = threading.RLock()
+# For each backend that was looked for, its number of devices or why it has none.
+_probed: dict[str, int | str] = {}
+_opened: dict[tuple[str, int], Device] = {}
+# The backends that a parent process started.
+_inherited: set[str] = set()
 
 
 def device(name: "str | Device | Any | None" = None) -> Device:
     """Open "cuda", "cuda:1", "wgpu", "wgpu:1" or "cpu".
 
     With no name: the variable BARACUDA_DEVICE, else CUDA, else a hardware wgpu adapter, else cpu.
-    "wgpu-floor" is a wgpu adapter lowered to WebGPU's smallest limits, with no f16 and no subgroups.
+    For tests, "wgpu-floor" is a wgpu adapter lowered to WebGPU's smallest limits, with no f16 and no subgroups, and
+    "cuda-sm75" and "cuda-sm89" are an NVIDIA GPU lowered to the limits of those cards.
     """
     if isinstance(name, Device):
         return name
@@ -33,63 +45,96 @@ def device(name: "str | Device | Any | None" = None) -> Device:
     return _named(str(name))
 
 
+def device_of_gpu(index: int) -> Device:
+    """The device for another library's array on this NVIDIA GPU. BARACUDA_DEVICE may hold it to lower limits."""
+    name, _, number = os.environ.get("BARACUDA_DEVICE", "").partition(":")
+    is_held = name.startswith("cuda-") and (number or "0") == str(index)
+    return _named(f"{name if is_held else 'cuda'}:{index}")
+
+
 def devices() -> list[Device]:
     """Every device that can be opened, CUDA first."""
-    found = [_open(backend, i, False) for backend in _MODULES for i in range(_count(backend))]
-    return [*found, HOST]
+    return [*(found for backend in _MODULES if backend not in _inherited for found in _usable(backend)), HOST]
 
 
 def missing_backends() -> dict[str, str]:
-    """The backends that have no device, each with the reason."""
-    return {backend: found for backend in _MODULES if isinstance(found := _probe(backend), str)}
+    """The backends that have no usable device, each with the reason."""
+    missing = {}
+    for backend in _MODULES:
+        try:
+            _named(backend)
+        except Unsupported as error:
+            if backend in _inherited or not any(_usable(backend)):
+                missing[backend] = str(error).partition("is not available: ")[2]
+    return missing
 
 
 @functools.cache
 def _named(name: str) -> Device:
     if name == "cpu":
         return HOST
-    match = re.fullmatch(r"(cuda|wgpu|wgpu-floor)(?::(\d+))?", name)
+    match = re.fullmatch(rf"({'|'.join(_NAMES)})(?::(\d{{1,9}}))?", name)
     if not match:
-        raise InvalidInput(f'device: expected "cuda", "cuda:N", "wgpu", "wgpu:N" or "cpu", got {name!r}')
-    backend, index = match[1].removesuffix("-floor"), int(match[2] or 0)
-    if isinstance(reason := _probe(backend), str):
-        raise Unsupported(f"device: {name} is not available: {reason}")
-    if index >= _count(backend):
-        raise Unsupported(f"device: {name} is not available: found {_count(backend)} {backend} device(s)")
-    return _open(backend, index, backend != match[1])
+        raise InvalidInput(f'device: expected "cpu", or one of {", ".join(_NAMES)} with an optional ":N", got {name!r}')
+    backend, index = match[1].partition("-")[0], int(match[2] or 0)
+    try:
+        if isinstance(found := fork_message(backend) if backend in _inherited else _probe(backend), str):
+            raise Unsupported(found)
+        if index >= found:
+            raise Unsupported(f"found {found} {backend} device(s)")
+        return _open(match[1], index)
+    except Unsupported as error:
+        raise Unsupported(f"device: {name} is not available: {error}") from None
 
 
 @functools.cache
 def _best() -> Device:
-    if _count("cuda"):
-        return _named("cuda")
-    if _count("wgpu") and not _named("wgpu").limits.software:
-        return _named("wgpu")
-    return HOST
+    return next((found for backend in _MODULES for found in _usable(backend) if not found.limits.software), HOST)
+
+
+def _usable(backend: str) -> Iterator[Device]:
+    count = _probe(backend)
+    for index in range(0 if isinstance(count, str) else count):
+        try:
+            yield _open(backend, index)
+        except Unsupported:
+            continue
 
 
 def _module(backend: str) -> Any:
     return importlib.import_module(_MODULES[backend], __package__)
 
 
-@functools.cache
 def _probe(backend: str) -> int | str:
-    """The number of devices, or why there is none."""
-    try:
-        return int(_module(backend).count())
-    except ImportError as error:
-        return f"{str(error).strip().splitlines()[0]}; {_INSTALL[backend]}"
-    except Unsupported as error:
-        return str(error)
+    with _lock:
+        if backend not in _probed:
+            try:
+                _probed[backend] = int(_module(backend).count())
+            except ImportError as error:
+                _probed[backend] = f"{str(error).strip().splitlines()[0]}; {_INSTALL[backend]}"
+            except Unsupported as error:
+                _probed[backend] = str(error)
+        return _probed[backend]
 
 
-def _count(backend: str) -> int:
-    found = _probe(backend)
-    return 0 if isinstance(found, str) else found
+def _open(name: str, index: int) -> Device:
+    backend, _, held_to = name.partition("-")
+    with _lock:
+        if (name, index) not in _opened:
+            if backend in _inherited:
+                raise Unsupported(fork_message(backend))
+            _opened[name, index] = _module(backend).open_device(index, held_to)
+        return _opened[name, index]
 
 
-@functools.cache
-def _open(backend: str, index: int, floor: bool) -> Device:
-    module = _module(backend)
-    opened: Device = module.CudaDevice(index) if backend == "cuda" else module.WebGpuDevice(index, floor)
-    return opened
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _inherited.update(backend for backend, found in _probed.items() if isinstance(found, int))
+    _named.cache_clear()
+    for opened in _opened.values():
+        disable(opened)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -29,7 +29,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """An array as Hopper's copy engine sees it: boxes of this shape, 128-byte swizzle, zeros out of bounds."""
+    """An array as Hopper's TMA sees it: tiles of this shape, 128-byte swizzle, zeros out of bounds."""
 
     name: str
     box: tuple[int, ...]

@@ -1,6 +1,7 @@
 """Keeping Python objects alive for as long as a captured CUDA graph may replay."""
 
 import ctypes
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,6 +18,7 @@ _free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", _ap
 _RELEASE_LOCK = ctypes.cast(_api.PyThread_release_lock, ctypes.c_void_p).value
 
 _held: dict[int, tuple[int, list[object]]] = {}
+_releasing = threading.Lock()
 
 
 def is_capturing(stream: int) -> bool:
@@ -41,10 +43,11 @@ def hold_for_graph(stream: int, keep: object) -> None:
 
 
 def release_dead_graphs() -> None:
-    for capture_id, (lock, _) in list(_held.items()):
-        if _try_lock(lock, 0):
-            del _held[capture_id]
-            _free_lock(lock)
+    with _releasing:
+        for capture_id, (lock, _) in list(_held.items()):
+            if _try_lock(lock, 0):
+                del _held[capture_id]
+                _free_lock(lock)
 
 
 @contextmanager

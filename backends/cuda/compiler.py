@@ -8,9 +8,10 @@ from pathlib import Path
 
 from cuda.bindings import nvrtc
 
-from baracuda.errors import Error
+from baracuda.errors import Error, Unsupported
 
 _DIGEST_BYTES = 32
+_FLAGS = ("-std=c++17", "--ptxas-options=-v", "-diag-suppress=177,550")
 
 
 def cache_folder() -> Path:
@@ -18,10 +19,26 @@ def cache_folder() -> Path:
     return Path(os.environ.get("BARACUDA_CACHE") or default)
 
 
+def target_for(arch: int) -> str:
+    """The card's own target, or else the first of its generation, whose code it also runs."""
+    known = nvrtc.nvrtcGetSupportedArchs()[1]
+    for candidate in (arch, arch - arch % 10):
+        if candidate in known:
+            return "sm_90a" if candidate == 90 else f"sm_{candidate}"
+    major, minor = nvrtc.nvrtcVersion()[1:]
+    raise Unsupported(
+        f"NVRTC {major}.{minor} compiles for sm_{min(known)} to sm_{max(known)}, and for nothing that sm_{arch} runs; "
+        "install baracuda[cuda13] with a newer NVRTC"
+    )
+
+
+def _flags(arch: int) -> list[str]:
+    return [f"-arch={target_for(arch)}", *_FLAGS]
+
+
 def compile_cubin(source: str, name: str, arch: int) -> tuple[bytes, str]:
     """The cubin, and the compiler's report of registers and spills."""
-    target = "sm_90a" if arch == 90 else f"sm_{arch}"
-    options = [f"-arch={target}".encode(), b"-std=c++17", b"--ptxas-options=-v", b"-diag-suppress=177,550"]
+    options = [flag.encode() for flag in _flags(arch)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -29,7 +46,7 @@ def compile_cubin(source: str, name: str, arch: int) -> tuple[bytes, str]:
         nvrtc.nvrtcGetProgramLog(program, log)
         report = log.decode(errors="replace").rstrip("\0")
         if status:
-            raise Error(f"{name}: NVRTC could not compile it for {target}:\n{report}")
+            raise Error(f"{name}: NVRTC could not compile it for {target_for(arch)}:\n{report}")
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return bytes(cubin), report
@@ -39,7 +56,7 @@ def compile_cubin(source: str, name: str, arch: int) -> tuple[bytes, str]:
 
 def cached_cubin(source: str, name: str, arch: int) -> bytes:
     """Processes share the cache with no lock: an entry appears by atomic rename and carries its own digest."""
-    key = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]} {arch} {source}".encode()).hexdigest()[:32]
+    key = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]} {_flags(arch)} {source}".encode()).hexdigest()[:32]
     path = cache_folder() / f"{name}-{key}.cubin"
     with contextlib.suppress(OSError):
         entry = path.read_bytes()

@@ -1,6 +1,8 @@
 """An NVIDIA GPU: CuPy's memory pool and streams, and the driver API for copies and launches."""
 
+import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
@@ -10,18 +12,26 @@ import cupy
 import numpy as np
 from cuda.bindings import driver
 
+from baracuda import dtypes
 from baracuda.dtypes import HostArray
 from baracuda.errors import InvalidInput, Unsupported
 
-from ..array import Array
-from ..base import Device, Graph, Limits, Program
+from ..base import Array, Device, Graph, Limits, Program
+from ..foreign import cuda_index, from_torch_type, library
 from ..signature import KernelSource
-from .calls import check
+from .calls import check, current
 from .capture import hold_for_graph, is_capturing, outside_capture, release_dead_graphs
-from .compiler import cached_cubin
+from .compiler import cached_cubin, target_for
+from .memory import Memory, Quarantine
 from .program import CudaProgram
 
 OLDEST_ARCH = 75
+# The cards that a newer one can stand in for: the arch, and the shared memory that a block may have.
+_HELD_TO = {"sm75": (75, 64 << 10), "sm89": (89, 99 << 10)}
+# The names of one GPU share its memory.
+_quarantines: dict[int, Quarantine] = {}
+# The threads that are inside `capture`.
+_recorders: set[int] = set()
 
 
 def count() -> int:
@@ -34,30 +44,45 @@ def count() -> int:
         ) from error
 
 
+def open_device(index: int, held_to: str) -> Device:
+    return CudaDevice(index, held_to)
+
+
+@functools.lru_cache(maxsize=256)
+def _as_cupy_stream(handle: int, index: int) -> Any:
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+
+
 class CudaDevice(Device):
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, held_to: str = "") -> None:
         super().__init__()
         self.index = index
-        self.name = f"cuda:{index}" if index else "cuda"
+        self.name = "cuda" + (f"-{held_to}" if held_to else "") + (f":{index}" if index else "")
         self.dlpack_device = (2, index)
         properties = cupy.cuda.runtime.getDeviceProperties(index)
-        arch = properties["major"] * 10 + properties["minor"]
-        self.description = f"{properties['name'].decode()} (sm_{arch})"
-        if arch < OLDEST_ARCH:
-            raise Unsupported(f"device: CUDA needs sm_{OLDEST_ARCH} or newer, found {self.description}; use wgpu")
+        self._card_arch = properties["major"] * 10 + properties["minor"]
+        card_shared_bytes = properties["sharedMemPerBlockOptin"]
+        arch, shared_bytes = _HELD_TO.get(held_to, (self._card_arch, card_shared_bytes))
+        self.description = f"{properties['name'].decode()} (sm_{self._card_arch})"
+        if self._card_arch < (needed := arch if held_to else OLDEST_ARCH):
+            remedy = "" if held_to else "; use wgpu"
+            raise Unsupported(f"it needs sm_{needed} or newer, found {self.description}{remedy}")
+        target_for(self._card_arch)  # a card that NVRTC cannot serve is not opened
+        self.description += f", held to sm_{arch}'s limits" if held_to else ""
         self.limits = Limits(
             "cuda",
             multiprocessors=properties["multiProcessorCount"],
-            shared_bytes=properties["sharedMemPerBlockOptin"],
+            shared_bytes=min(shared_bytes, card_shared_bytes),
             threads=properties["maxThreadsPerBlock"],
             arch=arch,
             f16=True,
             subgroups=True,
         )
+        self._quarantine = _quarantines.setdefault(index, Quarantine())
         check(driver.cuInit(0))
         self._context = check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(index))))
         self._context_handle = int(self._context)
-        with self._current(), outside_capture():
+        with current(self._context), outside_capture():
             self._side_stream = cupy.cuda.Stream(non_blocking=True)
 
     def cupy_stream(self) -> int:
@@ -73,7 +98,7 @@ class CudaDevice(Device):
             handle = self.cupy_stream()
             torch = sys.modules.get("torch")
             return self.torch_stream() if not handle and torch and torch.cuda.is_initialized() else handle
-        if isinstance(stream, int):
+        if isinstance(stream, int) and not isinstance(stream, bool) and 0 <= stream < 2**64:
             return stream
         for attribute in ("cuda_stream", "ptr"):
             if hasattr(stream, attribute):
@@ -84,13 +109,24 @@ class CudaDevice(Device):
 
     def submit(self, launches: Sequence[Any], stream: int | None, keep: object) -> None:
         if int(driver.cuCtxGetCurrent()[1]) != self._context_handle:
-            with self._current():
+            with current(self._context):
                 return self.submit(launches, stream, keep)
         handle = self.resolve_stream(None, "") if stream is None else stream
         if handle and is_capturing(handle):
             hold_for_graph(handle, keep)
-        for launch in launches:
-            launch.run(handle)
+            for launch in launches:
+                launch.run(handle)
+            return
+        if _recorders and threading.get_ident() in _recorders:
+            raise Unsupported(
+                "capture: an op on another stream would run now and be missing from the graph. "
+                "Ops on torch tensors run on torch's stream; capture those with torch.cuda.graph"
+            )
+        try:
+            for launch in launches:
+                launch.run(handle)
+        finally:
+            self._quarantine.note_work(handle)
 
     def is_capturing(self, stream: int | None) -> bool:
         return is_capturing(self.resolve_stream(stream, ""))
@@ -114,17 +150,22 @@ class CudaDevice(Device):
         return wait
 
     def synchronize(self) -> None:
-        with self._current():
+        with current(self._context):
             check(driver.cuCtxSynchronize())
-        release_dead_graphs()
+            release_dead_graphs()
+            self._quarantine.release()
 
     def capture(self, record: Callable[[], Any]) -> Graph:
+        if threading.get_ident() in _recorders:
+            raise Unsupported("another graph cannot be captured while a graph is being captured")
         self.synchronize()
-        with self._current(), cupy.cuda.Stream(non_blocking=True) as stream:
+        with current(self._context), cupy.cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
             try:
+                _recorders.add(threading.get_ident())
                 result = record()
             finally:
+                _recorders.discard(threading.get_ident())
                 graph = stream.end_capture()
 
         def replay() -> None:
@@ -140,18 +181,21 @@ class CudaDevice(Device):
         strides = tuple(step * array.dtype.itemsize for step in array.strides)
         return cupy.ndarray(array.shape, array.dtype, pointer, strides)
 
-    def import_foreign(self, x: Any, stream: int | None) -> Any:
-        """A CuPy view of a DLPack or CUDA-array-interface array, ready for use on `stream`."""
-        with self._on(stream) as (handle, _), self._as_cupy_stream(handle):
-            return cupy.from_dlpack(x) if hasattr(x, "__dlpack__") else cupy.asarray(x)
-
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        check(driver.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            check(driver.cuCtxPopCurrent())
+    def borrow(self, x: Any, what: str, stream: int | None = None) -> Array | None:
+        if isinstance(x, Array):
+            if x.device.dlpack_device != self.dlpack_device:
+                return None
+            return x if x.device is self else Array(self, x.owner, x.address, x.shape, x.dtype, x.strides)
+        if cuda_index(x) != self.index:
+            return None
+        if library(x) == "torch":
+            return Array(self, x, x.data_ptr(), tuple(x.shape), from_torch_type(x.dtype), x.stride())
+        if library(x) != "cupy":
+            # The exchange makes the array ready for use on this stream.
+            with self._on(stream) as (handle, _), _as_cupy_stream(handle, self.index):
+                x = cupy.from_dlpack(x) if hasattr(x, "__dlpack__") else cupy.asarray(x)
+        dtype = dtypes.resolve(x.dtype, what)
+        return Array(self, x, x.data.ptr, x.shape, dtype, tuple(step // dtype.itemsize for step in x.strides))
 
     def _on(self, stream: int | None) -> AbstractContextManager[tuple[int, bool]]:
         """This device made current; gives the stream's handle and whether it is capturing."""
@@ -162,35 +206,45 @@ class CudaDevice(Device):
 
     @contextmanager
     def _switched_to(self, handle: int) -> Iterator[tuple[int, bool]]:
-        with self._current():
+        with current(self._context):
             capturing = is_capturing(handle)
             with outside_capture() if capturing else nullcontext():
                 yield handle, capturing
 
-    def _as_cupy_stream(self, handle: int) -> Any:
-        return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
-
     def _allocate(self, nbytes: int, stream: int | None) -> tuple[Any, int]:
+        handle = self.resolve_stream(stream, "")
+        if self._quarantine.dropped or self._quarantine.waiting:
+            with current(self._context):
+                self._quarantine.release()
         try:
-            usual = not stream and cupy.cuda.runtime.getDevice() == self.index and not self.resolve_stream(None, "")
-            memory = cupy.cuda.alloc(nbytes) if usual else self._allocate_on(nbytes, stream)
+            try:
+                return self._allocate_on(nbytes, handle)
+            except cupy.cuda.memory.OutOfMemoryError:
+                with current(self._context):
+                    release_dead_graphs()
+                    self._quarantine.release(wait=True)
+                return self._allocate_on(nbytes, handle)
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise Unsupported(f"{self.name} has no room for an array of {nbytes} bytes: {error}") from error
-        return memory, memory.ptr
 
-    def _allocate_on(self, nbytes: int, stream: int | None) -> Any:
-        # CuPy's pool hands freed memory only to the stream that allocated it, which orders its reuse.
-        with self._on(stream) as (handle, capturing):
-            with self._side_stream if capturing else self._as_cupy_stream(handle):
-                memory = cupy.cuda.alloc(nbytes)
+    def _allocate_on(self, nbytes: int, handle: int) -> tuple[Memory, int]:
+        if not handle and cupy.cuda.runtime.getDevice() == self.index and not self.cupy_stream():
+            pointer = cupy.cuda.alloc(nbytes)
+            return Memory(pointer, 0, self._quarantine), pointer.ptr
+        with self._on(handle) as (_, capturing):
+            with self._side_stream if capturing else _as_cupy_stream(handle, self.index) as home:
+                pointer = cupy.cuda.alloc(nbytes)
+            memory = Memory(pointer, home.ptr, self._quarantine)
             if capturing:
                 hold_for_graph(handle, memory)
-        return memory
+        return memory, pointer.ptr
 
     def _clear(self, array: Array, stream: int | None) -> None:
         if array.size:
-            with self._on(stream) as (handle, _):
+            with self._on(stream) as (handle, capturing):
                 check(driver.cuMemsetD8Async(array.address, 0, array.nbytes, handle))
+                if not capturing:
+                    self._quarantine.note_work(handle)
 
     def _read_bytes(self, owner: Any, address: int, size: int, stream: int | None) -> HostArray:
         raw = np.empty(size, np.uint8)
@@ -206,12 +260,15 @@ class CudaDevice(Device):
             if capturing:
                 raise Unsupported("an array cannot be set, nor a plan updated, while a graph is being captured")
             self._copy_in(address, raw, handle)
+            self._quarantine.note_work(handle)
 
     def _fill_new(self, array: Array, raw: HostArray, stream: int | None) -> None:
         with self._on(stream) as (handle, capturing):
             self._copy_in(array.address, raw, self._side_stream.ptr if capturing else handle)
             if capturing:
                 check(driver.cuStreamSynchronize(self._side_stream.ptr))
+            else:
+                self._quarantine.note_work(handle)
 
     def _copy_in(self, address: int, raw: HostArray, handle: int) -> None:
         # The driver stages pageable memory before it returns, but reads pinned memory later. A view might be
@@ -221,6 +278,6 @@ class CudaDevice(Device):
         check(driver.cuMemcpyHtoDAsync(address, staged.ctypes.data, staged.nbytes, handle))
 
     def _compile(self, source: KernelSource) -> Program:
-        cubin = cached_cubin(source.text, source.name, self.limits.arch)
-        with self._current(), outside_capture():
-            return CudaProgram(source, cubin, self.limits.arch)
+        cubin = cached_cubin(source.text, source.name, self._card_arch)
+        with current(self._context), outside_capture():
+            return CudaProgram(source, cubin, self.limits.arch, self._context)

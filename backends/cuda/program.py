@@ -10,10 +10,9 @@ from cuda.bindings import driver
 
 from baracuda.errors import Unsupported
 
-from ..array import Array
-from ..base import Grid
+from ..base import Array, Grid
 from ..signature import Argument, Buffer, KernelSource, Scalar, TensorMap
-from .calls import check
+from .calls import check, current
 
 _SCALAR_CODES = {"i32": "i4x", "u32": "I4x", "f32": "f4x", "index": "q"}
 _MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -30,7 +29,7 @@ def _code(argument: Argument) -> str:
 def _tensor_map(array: Array, box: tuple[int, ...]) -> bytes:
     size = array.dtype.itemsize
     if max(array.shape) > _MAX_COORDINATE:
-        raise Unsupported(f"the copy engine reaches {_MAX_COORDINATE * size} bytes along an axis, got {array!r}")
+        raise Unsupported(f"TMA reaches {_MAX_COORDINATE * size} bytes along an axis, got {array!r}")
     kinds = driver.CUtensorMapDataType
     kind = getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")
     # An axis of one element may have any stride, but the driver wants a multiple of 16 bytes.
@@ -54,8 +53,8 @@ def _tensor_map(array: Array, box: tuple[int, ...]) -> bytes:
 
 
 class CudaProgram:
-    def __init__(self, source: KernelSource, cubin: bytes, arch: int) -> None:
-        self.source = source
+    def __init__(self, source: KernelSource, cubin: bytes, arch: int, context: Any) -> None:
+        self.source, self._context = source, context
         self._module = check(driver.cuModuleLoadData(cubin))
         self.function = check(driver.cuModuleGetFunction(self._module, source.name.encode()))
         if source.shared_bytes:
@@ -81,7 +80,8 @@ class CudaProgram:
             if isinstance(argument, Buffer):
                 value = 0 if value is None else value.address
             elif isinstance(argument, TensorMap):
-                value = b"" if value is None else _tensor_map(value, argument.box)
+                with current(self._context):
+                    value = b"" if value is None else _tensor_map(value, argument.box)
             fields.append(value)
         packed = ctypes.create_string_buffer(self._layout.pack(*fields))
         start = ctypes.addressof(packed)

@@ -3,8 +3,8 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import numpy as np
 import wgpu
@@ -12,8 +12,7 @@ import wgpu
 from baracuda.dtypes import HostArray
 from baracuda.errors import Unsupported
 
-from ..array import Array
-from ..base import Device, Graph, Limits, Program
+from ..base import Array, Device, Graph, Limits, Program
 from ..signature import KernelSource
 from .memory import OFFSET_BITS, OFFSET_MASK, Block, Pool
 from .program import Dispatch, WebGpuProgram
@@ -32,15 +31,27 @@ _FLOOR = {
 _MULTIPROCESSORS = {"DiscreteGPU": 128, "IntegratedGPU": 32, "VirtualGPU": 32, "Unknown": 32, "CPU": 4}
 # Copies go in pieces, which bounds the staging memory.
 _COPY_BYTES = 64 << 20
+# A larger write goes through a staging buffer of ours, because wgpu loses the device if it has no room for its own.
+_DIRECT_BYTES = 256 << 10
+# Staging memory is only given back once a submit has ended, so writes wait when they hold this much. Each takes a page.
+_MAX_STAGED_BYTES = 16 << 20
+_PAGE_BYTES = 4096
+T = TypeVar("T")
 
 
 @functools.cache
 def _adapters() -> list[Any]:
     kinds = list(_MULTIPROCESSORS)
     return sorted(
-        wgpu.gpu.enumerate_adapters_sync(),
+        filter(_computes, wgpu.gpu.enumerate_adapters_sync()),
         key=lambda adapter: (kinds.index(_kind(adapter)), adapter.info["backend_type"].startswith("OpenGL")),
     )
+
+
+def _computes(adapter: Any) -> bool:
+    """OpenGL before 4.3 has no compute shaders, and reports limits of 0 for them."""
+    needed = ("max-storage-buffers-per-shader-stage", "max-compute-invocations-per-workgroup")
+    return all(adapter.limits.get(name, 0) > 0 for name in needed)
 
 
 def _kind(adapter: Any) -> str:
@@ -50,8 +61,17 @@ def _kind(adapter: Any) -> str:
 
 def count() -> int:
     if not _adapters():
-        raise Unsupported("wgpu found no adapter; install a Vulkan, Metal, DirectX 12 or OpenGL driver")
+        raise Unsupported(
+            "wgpu found no adapter that can compute; install a Vulkan, Metal, DirectX 12 or OpenGL 4.3 driver"
+        )
     return len(_adapters())
+
+
+def open_device(index: int, held_to: str) -> Device:
+    try:
+        return WebGpuDevice(index, floor=bool(held_to))
+    except (wgpu.GPUError, RuntimeError) as error:
+        raise Unsupported(f"{_adapters()[index].info['device']} could not be opened: {error}") from error
 
 
 class WebGpuDevice(Device):
@@ -85,7 +105,7 @@ class WebGpuDevice(Device):
         self._blocks: dict[int, Block] = {}
         self._pool = Pool(self._gpu, self._queue.is_pending, self._forget)
         self._recording: tuple[list[Dispatch], list[object]] | None = None
-        self._marker = Block(self._gpu, 4)
+        self._staged_bytes = 0
 
     @property
     def submits(self) -> int:
@@ -114,8 +134,8 @@ class WebGpuDevice(Device):
     def synchronize(self) -> None:
         with self._lock:
             self._queue.flush()
-            self._gpu.queue.read_buffer(self._marker.buffer)
             self._pool.collect()
+            self._wait()
 
     def capture(self, record: Callable[[], Any]) -> Graph:
         with self._lock:
@@ -155,14 +175,28 @@ class WebGpuDevice(Device):
             program.drop_bind_group(ranges)
         del self._blocks[block.serial]
 
+    def _wait(self) -> None:
+        """For all that is submitted, after which wgpu frees the buffers that were dropped."""
+        self._gpu.queue.submit([])
+        self._gpu._poll_wait()
+        self._staged_bytes = 0
+
+    def _with_room(self, what: str, nbytes: int, make: Callable[..., T], *arguments: Any) -> T:
+        """Call something that makes a buffer, and if that fails, call it again with the pool emptied."""
+        with suppress(wgpu.GPUError):
+            return make(*arguments)
+        self._pool.empty()
+        self._wait()
+        try:
+            return make(*arguments)
+        except wgpu.GPUError as error:
+            raise Unsupported(f"{self.name} has no room for {what} of {nbytes} bytes: {error}") from error
+
     def _allocate(self, nbytes: int, stream: int | None) -> tuple[Any, int]:
         if nbytes > self._largest_buffer:
             raise Unsupported(f"{self.name} holds at most {self._largest_buffer} bytes in an array, got {nbytes}")
         with self._lock:
-            try:
-                lease = self._pool.lease(nbytes)
-            except wgpu.GPUError as error:
-                raise Unsupported(f"{self.name} has no room for an array of {nbytes} bytes: {error}") from error
+            lease = self._with_room("an array", nbytes, self._pool.lease, nbytes)
             self._blocks[lease.block.serial] = lease.block
             if self._recording is not None:
                 self._recording[1].append(lease)
@@ -188,7 +222,9 @@ class WebGpuDevice(Device):
             buffer = self._settled(owner)
             for at in range(0, size, _COPY_BYTES):
                 piece = raw[at : at + _COPY_BYTES]
-                piece[:] = self._gpu.queue.read_buffer(buffer, (address & OFFSET_MASK) + at, piece.size)
+                place = buffer, (address & OFFSET_MASK) + at, piece.size
+                piece[:] = self._with_room("a read-back", piece.size, self._gpu.queue.read_buffer, *place)
+            self._staged_bytes = 0
         return raw
 
     def _write_bytes(self, owner: Any, address: int, raw: HostArray, stream: int | None) -> None:
@@ -201,12 +237,29 @@ class WebGpuDevice(Device):
             self._copy_in(array.owner, array.address, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw)
 
     def _copy_in(self, owner: Any, address: int, raw: HostArray) -> None:
-        buffer = self._settled(owner)
-        for at in range(0, raw.size, _COPY_BYTES):
-            self._gpu.queue.write_buffer(buffer, (address & OFFSET_MASK) + at, raw[at : at + _COPY_BYTES])
-            if raw.size > _COPY_BYTES // 8:
-                # Staging memory is only given back once a submit has ended.
-                self._gpu.queue.read_buffer(self._marker.buffer)
+        buffer, offset = self._settled(owner), address & OFFSET_MASK
+        if raw.size <= _DIRECT_BYTES:
+            self._gpu.queue.write_buffer(buffer, offset, raw)
+        else:
+            size = min(raw.size, _COPY_BYTES)
+            staging = self._with_room("an upload", size, self._staging_buffer, size)
+            for at in range(0, raw.size, size):
+                piece = raw[at : at + size]
+                if at:
+                    staging.map_sync(wgpu.MapMode.WRITE)
+                staging.write_mapped(piece)
+                staging.unmap()
+                encoder = self._gpu.create_command_encoder()
+                encoder.copy_buffer_to_buffer(staging, 0, buffer, offset + at, piece.size)
+                self._gpu.queue.submit([encoder.finish()])
+            del staging, encoder
+        self._staged_bytes += max(raw.size, _PAGE_BYTES)
+        if self._staged_bytes >= _MAX_STAGED_BYTES:
+            self._wait()
+
+    def _staging_buffer(self, size: int) -> Any:
+        usage = wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC
+        return self._gpu.create_buffer(size=size, usage=usage, mapped_at_creation=True)
 
     def _compile(self, source: KernelSource) -> Program:
         with self._lock:

@@ -73,3 +73,10 @@ class Pool:
             else:
                 self._free[block.size].append(block)
                 self._free_bytes += block.size
+
+    def empty(self) -> None:
+        self.collect()
+        for free in self._free.values():
+            while free:
+                self._forget(free.pop())
+        self._free_bytes = 0

@@ -9,8 +9,7 @@ from wgpu.backends.wgpu_native import _api as native
 
 from baracuda.errors import Error, Unsupported
 
-from ..array import Array
-from ..base import Grid, Limits
+from ..base import Array, Grid, Limits
 from ..signature import Buffer, KernelSource, Scalar
 from .memory import OFFSET_MASK, Block
 

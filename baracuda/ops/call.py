@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .. import backends, dtypes
-from ..backends import HOST, Array, Device, HostValue
+from ..backends import ALIGNMENT, HOST, Array, Device, HostValue
 from ..dtypes import DType, HostArray
 from ..errors import InvalidInput
 from ..kernel import PACK, Kernel
@@ -22,7 +22,6 @@ Shape = tuple[int, ...]
 #   packed: contiguous, starting on 16 bytes.    rows: the last axis contiguous, and every row starting on 16 bytes.
 #   any: any strides and alignment.
 Layout = Literal["packed", "rows", "any"]
-_ALIGNMENT = 16
 
 
 def find_device(op: str, device: Any, arrays: Collection[Any]) -> Device:
@@ -38,14 +37,18 @@ def find_device(op: str, device: Any, arrays: Collection[Any]) -> Device:
 def has_layout(array: Array, layout: Layout) -> bool:
     if layout == "any" or not array.size:
         return True
-    if array.address % _ALIGNMENT:
-        return False
-    if layout == "packed" or not array.shape:
-        return array.is_contiguous
-    outer = zip(array.shape[:-1], array.strides, strict=False)
-    return (array.strides[-1] == 1 or array.shape[-1] == 1) and all(
-        n == 1 or (step >= 0 and step * array.dtype.itemsize % _ALIGNMENT == 0) for n, step in outer
-    )
+    return array.is_aligned(ALIGNMENT) if layout == "rows" else array.is_contiguous and not array.address % ALIGNMENT
+
+
+def _copy_on_host(source: HostArray, dest: HostArray) -> None:
+    np.copyto(dest, _saturated(source, dest.dtype), casting="unsafe")
+
+
+def _saturated(host: HostArray, dtype: DType) -> HostArray:
+    """Indices that int32 cannot hold stay out of range, as in the copy kernel."""
+    if dtype == dtypes.I32 and host.dtype in (dtypes.I64, dtypes.U64, dtypes.U32):
+        return np.asarray(host.clip(-(2**31) + 1 if host.dtype == dtypes.I64 else 0, 2**31 - 1))
+    return host
 
 
 def _rounded(host: HostArray) -> HostArray:
@@ -94,7 +97,9 @@ class Call:
             raise self.error(f"expected an array for {name}, got None")
         array = backends.view(x, f"{self.op}: {name}", self.stream)
         if array.device is not self.device and not self.is_host_value(array):
-            raise self.error(f"expected {name} on {self.device.name}, got it on {array.device.name}")
+            if (here := self.device.borrow(array, self.op)) is None:
+                raise self.error(f"expected {name} on {self.device.name}, got it on {array.device.name}")
+            array = here
         if allowed is not None and array.dtype not in allowed:
             raise self.error(f"expected {name} to be {dtypes.names(allowed)}, got {array.dtype.name}")
         return array
@@ -158,7 +163,7 @@ class Call:
         """The array for a result, every element of which the op writes: the caller's `out`, or a new one."""
         if out is None:
             made = self.kind.empty(self.device, shape, dtype, self.stream)
-            array = backends.view(made, self.op)
+            array = self.view(name, made)
             self._results[id(array)] = (array, made, False)
             return array
         target = self.view(name, out, (dtype,))
@@ -211,7 +216,7 @@ class Call:
     def copy(self, source: Array, dest: Array) -> None:
         """Add a copy between two device arrays of one shape, with any strides and types."""
         if self.on_cpu:
-            self.launches.append(lambda: np.copyto(dest.host, source.host, casting="unsafe"))
+            self.launches.append(lambda: _copy_on_host(source.host, dest.host))
         else:
             kernel, grid, values = copy_launch(source, dest)
             self.launch(kernel, grid, **values)
