@@ -1,4 +1,4 @@
-"""What becomes of a GPU device in a forked child, where its driver's threads are gone and any use would hang or fail."""
+"""A GPU device in a forked child, where its driver's threads are gone and any use would hang or fail."""
 
 import ctypes
 from typing import Any

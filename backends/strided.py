@@ -65,15 +65,6 @@ class Strided:
             or all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, packed, strict=True))
         )
 
-    def is_aligned(self, nbytes: int, axis: int = -1) -> bool:
-        """Whether `axis` is contiguous, and its lines go forwards and each start on a multiple of `nbytes`."""
-        if self.address % nbytes:
-            return False
-        return all(
-            n == 1 or (step == 1 if i == axis % self.ndim else step >= 0 and step * self.dtype.itemsize % nbytes == 0)
-            for i, (n, step) in enumerate(zip(self.shape, self.strides, strict=True))
-        )
-
     def span(self) -> tuple[int, int]:
         """The lowest address that the array touches, and the bytes from there to its last element's end."""
         if 0 in self.shape:

@@ -2,9 +2,9 @@
 
 import math
 
-from ..backends import Array
+from ..backends import ALIGNMENT, Array
 
-MAX_VECTOR_BYTES = 16
+MAX_VECTOR_BYTES = ALIGNMENT
 
 
 def is_vectorizable(array: Array, width: int, axis: int = -1, min_stride: float = -math.inf) -> bool:

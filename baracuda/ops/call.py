@@ -15,6 +15,7 @@ from ..backends import ALIGNMENT, HOST, Array, Device, HostValue
 from ..dtypes import DType, HostArray
 from ..errors import InvalidInput
 from ..kernel import PACK, Kernel
+from .alignment import is_vectorizable
 from .copy import copy_launch
 
 Shape = tuple[int, ...]
@@ -37,7 +38,11 @@ def find_device(op: str, device: Any, arrays: Collection[Any]) -> Device:
 def has_layout(array: Array, layout: Layout) -> bool:
     if layout == "any" or not array.size:
         return True
-    return array.is_aligned(ALIGNMENT) if layout == "rows" else array.is_contiguous and not array.address % ALIGNMENT
+    if layout == "packed" or not array.shape:
+        return array.is_contiguous and not array.address % ALIGNMENT
+    width = ALIGNMENT // array.dtype.itemsize
+    row_starts = array.strided((*array.shape[:-1], width), (*array.strides[:-1], 1))
+    return (array.strides[-1] == 1 or array.shape[-1] == 1) and is_vectorizable(row_starts, width, min_stride=0)
 
 
 def _copy_on_host(source: HostArray, dest: HostArray) -> None:
@@ -238,20 +243,20 @@ class Call:
         return handed if len(handed) > 1 else handed[0] if handed else None
 
     def _place(self, array: Array, dtype: DType, layout: Layout) -> Array:
-        if array.device is HOST:
+        if self.is_host_value(array):
             self.replayable = False
-            host = array.host
-            if dtype == dtypes.I32 and array.dtype in (dtypes.I64, dtypes.U64, dtypes.U32):
-                host = host.clip(-(2**31) + 1 if array.dtype == dtypes.I64 else 0, 2**31 - 1)
-            host = host.astype(dtype, copy=False)
+            host = _saturated(array.host, dtype).astype(dtype, copy=False)
             if self.on_cpu:
                 return HOST.wrap(host if layout != "packed" else np.asarray(host, order="C"))
             return self.device.upload(host, self.stream)
-        if array.dtype == dtype and has_layout(array, layout):
+        if array.dtype == dtype and self._addresses(array, layout):
             return array
         staged = self.scratch(array.shape, dtype)
         self.copy(array, staged)
         return staged
+
+    def _addresses(self, array: Array, layout: Layout) -> bool:
+        return (layout != "packed" or array.is_contiguous) if self.on_cpu else has_layout(array, layout)
 
     def _check_writable(self, name: str, given: Any, target: Array) -> None:
         if isinstance(given, list | tuple | int | float) or (target.device is HOST and not target.host.flags.writeable):
@@ -264,8 +269,7 @@ class Call:
         # WGSL writes whole words, so the last word of a row must not be shared with other data.
         written = target.nbytes if layout == "packed" or not target.shape else target.shape[-1] * target.dtype.itemsize
         splits_word = self.limits.backend == "wgpu" and layout != "any" and written % 4
-        fits = (layout != "packed" or target.is_contiguous) if self.on_cpu else has_layout(target, layout)
-        if target.device is self.device and fits and not splits_word:
+        if target.device is self.device and self._addresses(target, layout) and not splits_word:
             array = target.strided(target.shape, target.strides)
         else:
             self.replayable &= target.device is self.device
