@@ -4,9 +4,8 @@ import re
 from pathlib import Path
 
 import pytest
+from conftest import DEVICES, open_or_skip
 from prerequisites import require_module
-
-import baracuda as bc
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -27,13 +26,19 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page).strip()])
-def test_examples_run(page, request, monkeypatch, tmp_path):
+def runs():
+    """cpu is the default with no GPU. A page that asks for the backend has lines that only a GPU's reader runs."""
+    for page in PAGES:
+        if code := examples(page).strip():
+            yield from ((page, name) for name in DEVICES if name != "wgpu" or ".backend" in code)
+
+
+@pytest.mark.parametrize(("page", "default"), list(runs()))
+def test_examples_run(page, default, monkeypatch, tmp_path):
     code = examples(page)
     for library in re.findall(r"^(?:import|from) (torch|transformers)\b", code, re.M):
         require_module(library)
-    if ".capture(" in code and bc.device().backend == "cpu":
-        monkeypatch.setenv("BARACUDA_DEVICE", request.getfixturevalue("wgpu").name)
+    monkeypatch.setenv("BARACUDA_DEVICE", open_or_skip(default).name)
     monkeypatch.chdir(tmp_path)
     exec(compile(code, PAGES[page], "exec"), {"__name__": "__main__"})
 
