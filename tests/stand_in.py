@@ -7,13 +7,24 @@ from unittest import mock
 import numpy as np
 
 from baracuda import conformance, shaders
-from baracuda.backends import Device, Graph
+from baracuda.backends import Device, Graph, KernelSource, Limits
 from baracuda.conformance.attention_problem import Data
+from baracuda.conformance.cases import large
+
+H100 = Limits("cuda", 132, 227 << 10, 1024, 90, f16=True, subgroups=True)
 
 
-class _Program:
+class Launch(NamedTuple):
+    source: KernelSource
+    blocks: int
+    scalars: dict
+
+
+class _Program(NamedTuple):
+    source: KernelSource
+
     def prepare(self, grid, values):
-        return None
+        return Launch(self.source, int(np.prod(grid)), {name: x for name, x in values.items() if np.isscalar(x)})
 
 
 class _Memory:
@@ -30,9 +41,10 @@ class StandIn(Device):
     def __init__(self, limits):
         super().__init__()
         self.limits = limits
+        self.launches = []
 
     def submit(self, launches, stream, keep):
-        pass
+        self.launches += launches
 
     def synchronize(self):
         pass
@@ -54,12 +66,13 @@ class StandIn(Device):
         owner.bytes[address - owner.bytes.ctypes.data :][: raw.size] = raw
 
     def _compile(self, source):
-        return _Program()
+        return _Program(source)
 
 
 class Reached(NamedTuple):
     kernels: dict  # each KernelSource, with the name of the first case that needs it
     templates: set
+    launches: dict  # by case
 
 
 def _environment(limits):
@@ -68,16 +81,20 @@ def _environment(limits):
 
 @functools.cache
 def reached(limits):
-    device, environment, kernels = StandIn(limits), _environment(limits), {}
+    """The large cases take seconds to make up, so they are run for Hopper alone."""
+    device, environment, kernels, launches = StandIn(limits), _environment(limits), {}, {}
     with (
         mock.patch.object(environment, "get_template", wraps=environment.get_template) as get_template,
         # No result is looked at, and attention's reference takes most of the time.
         mock.patch.object(Data, "judge", return_value=()),
     ):
         for case in conformance.all_cases():
+            if case in large.CASES and limits.arch != 90:
+                continue
+            device.launches = launches[case.name] = []
             list(case.run(device))
             kernels = dict.fromkeys(device.programs, case.name) | kernels
-    return Reached(kernels, {call.args[0] for call in get_template.call_args_list})
+    return Reached(kernels, {call.args[0] for call in get_template.call_args_list}, launches)
 
 
 def never_reached(targets):

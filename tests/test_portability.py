@@ -11,12 +11,14 @@ from prerequisites import EXHAUSTIVE, missing
 
 import baracuda as bc
 from baracuda import conformance
+from baracuda.conformance.cases import large
 
 KINDS = ["floor", "opengl", "subgroups-4", "floor", "gpu-tiles", "opengl", "subgroups-16"]
 
 
 def share(kind):
-    cases = conformance.all_cases()
+    # The large cases reach no other code, and would grow with the multiprocessors that "gpu-tiles" claims.
+    cases = [case for case in conformance.all_cases() if case not in large.CASES]
     return [case for i, case in enumerate(cases) if EXHAUSTIVE or KINDS[i % len(KINDS)] == kind]
 
 

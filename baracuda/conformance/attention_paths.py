@@ -69,8 +69,11 @@ def chunked(device: Device, data: Data, **extra: Any) -> Any:
     return ops.chunked_attention(q, k, v, max_ms=0.02, **options, **extra)
 
 
-def planned(device: Device, data: Data, **extra: Any) -> Any:
-    """Through a plan with spare capacity, built for another batch and then updated."""
+def planned(device: Device, data: Data, rerun: bool = False, **extra: Any) -> Any:
+    """Through a plan with spare capacity, built for another batch and then updated.
+
+    With `rerun` the second run is judged, which finds the counters and scratch as the first left them.
+    """
     problem = data.problem
     (q, k, v), options = _arguments(device, data, "paged")
     out, lse = options.pop("out")
@@ -90,6 +93,8 @@ def planned(device: Device, data: Data, **extra: Any) -> Any:
         **extra,
     ) as plan:
         plan.update(data.table, problem.q_lens)
+        if rerun:
+            plan.run(q, k, v, **by_layer)
         return plan.run(q, k, v, out=out, lse_out=lse, **by_layer)
 
 

@@ -37,7 +37,7 @@ def _pair(shape: tuple[int, ...], dtype: DType, in_place: bool, device: Device) 
     yield from _compare(merge_state(*arrays, out=out), outs, lses)
 
 
-def _many(shape: tuple[int, ...], dtype: DType, centre: float, device: Device) -> Iterator[Comparison]:
+def many_states(shape: tuple[int, ...], dtype: DType, centre: float, device: Device) -> Iterator[Comparison]:
     outs, lses = _states(shape, dtype, centre)
     out = poisoned(device, shape[1:], dtype), poisoned(device, shape[1:-1], F32)
     yield from _compare(merge_states(device.array(outs), device.array(lses), out=out), outs, lses)
@@ -56,10 +56,10 @@ CASES = [
     Case("merge/pair-f16", partial(_pair, (37, 3, 128), F16, False)),
     Case("merge/pair-odd-width-bf16", partial(_pair, (5, 3, 7), BF16, False)),
     Case("merge/pair-in-place-wide-f32", partial(_pair, (33, 2, 512), F32, True)),
-    Case("merge/many-bf16", partial(_many, (33, 7, 4, 80), BF16, 0)),
-    Case("merge/many-huge-lse-f32", partial(_many, (4, 2, 6, 3, 24), F32, 1e5)),
-    Case("merge/many-very-low-lse-f16", partial(_many, (3, 7, 2, 6), F16, -1e30)),
-    Case("merge/one-state", partial(_many, (1, 7, 2, 128), F16, 0)),
-    Case("merge/no-state", partial(_many, (0, 7, 2, 128), F16, 0)),
+    Case("merge/many-bf16", partial(many_states, (33, 7, 4, 80), BF16, 0)),
+    Case("merge/many-huge-lse-f32", partial(many_states, (4, 2, 6, 3, 24), F32, 1e5)),
+    Case("merge/many-very-low-lse-f16", partial(many_states, (3, 7, 2, 6), F16, -1e30)),
+    Case("merge/one-state", partial(many_states, (1, 7, 2, 128), F16, 0)),
+    Case("merge/no-state", partial(many_states, (0, 7, 2, 128), F16, 0)),
     Case("merge/plan-updated", _planned),
 ]

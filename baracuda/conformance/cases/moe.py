@@ -27,7 +27,9 @@ def _kernels(device: Device, x_type: DType, rows: int, n: int, k: int) -> list[s
     return [None, *(kernel.name for kernel in able if kernel.name != "gemv" or rows <= 200)]
 
 
-def _linear(device: Device, *, types: tuple[DType, ...], size: tuple[int, ...], extras: str) -> Iterator[Comparison]:
+def linear_products(
+    device: Device, *, types: tuple[DType, ...], size: tuple[int, ...], extras: str, every_family: bool = True
+) -> Iterator[Comparison]:
     (x_type, weight_type, out_type), (rows, n, k), rng = types, size, np.random.default_rng(size)
     x, weight = _normal(rng, (rows, k), x_type), _normal(rng, (n, k), weight_type)
     bias = _normal(rng, (n,), weight_type) if "bias" in extras else None
@@ -35,7 +37,7 @@ def _linear(device: Device, *, types: tuple[DType, ...], size: tuple[int, ...], 
     exact = dense_reference.linear(x, weight, bias=bias, residual=residual)
     plain = x.astype(F32) @ weight.astype(F32).T + sum(a.astype(F32) for a in (bias, residual) if a is not None)
     stored = device.array(weight.T.copy()).transpose() if "transposed" in extras else device.array(weight)
-    for kernel in _kernels(device, x_type, rows, n, k):
+    for kernel in _kernels(device, x_type, rows, n, k) if every_family else [None]:
         out = poisoned(device, (rows, n), out_type) if residual is None else device.array(residual)
         linear(device.array(x), stored, bias=bias, residual=None if residual is None else out, out=out, kernel=kernel)
         yield Comparison(f"kernel={kernel}", out.numpy(), exact, plain.astype(out_type))
@@ -52,7 +54,9 @@ def _expert_ids(rng: np.random.Generator, tokens: int, topk: int, experts: int, 
     return ids
 
 
-def _gemm(device: Device, *, dtype: DType, size: tuple[int, ...], extras: str) -> Iterator[Comparison]:
+def expert_products(
+    device: Device, *, dtype: DType, size: tuple[int, ...], extras: str, every_family: bool = True
+) -> Iterator[Comparison]:
     (tokens, topk, experts, n, k), rng, transposed = size, np.random.default_rng(size), "transposed" in extras
     ids = _expert_ids(rng, tokens, topk, experts, extras)
     x = _normal(rng, (tokens, topk, k) if "per-pair" in extras else (tokens, k), dtype)
@@ -62,13 +66,13 @@ def _gemm(device: Device, *, dtype: DType, size: tuple[int, ...], extras: str) -
     scales = np.where(has_expert, rng.random(ids.shape, np.float32), np.nan) if "weighted" in extras else None
     exact = reference.moe_gemm(x, weights, ids, scales, transposed)
     plain = np.zeros(exact.shape, F32)
-    for t, s in np.argwhere(has_expert):
-        matrix = weights[ids[t, s]].astype(F32)
-        sums = (matrix.T if transposed else matrix) @ (x[t] if x.ndim == 2 else x[t, s]).astype(F32)
-        plain[t, s] = sums if scales is None else sums * scales[t, s]
+    for expert in np.unique(ids[has_expert]):
+        (t, s), matrix = np.nonzero(ids == expert), weights[expert].astype(F32)
+        sums = (x[t] if x.ndim == 2 else x[t, s]).astype(F32) @ (matrix if transposed else matrix.T)
+        plain[t, s] = sums if scales is None else sums * scales[t, s, None]
     on_device = [device.array(array) for array in (x, weights, ids)]
-    for kernel in _kernels(device, dtype, ids.size, n, k):
-        for routing in (on_device[2], moe_route(on_device[2], experts)):
+    for kernel in _kernels(device, dtype, ids.size, n, k) if every_family else [None]:
+        for routing in (on_device[2], moe_route(on_device[2], experts)) if every_family else [on_device[2]]:
             out = poisoned(device, exact.shape, dtype)
             moe_gemm(on_device[0], on_device[1], routing, scales, transposed, out=out, kernel=kernel)
             yield Comparison(f"kernel={kernel}, {type(routing).__name__}", out.numpy(), exact, plain.astype(dtype))
@@ -100,6 +104,8 @@ _LINEAR = [
     ((F32, F32, F32), (21, 200, 136), "bias residual"),
     ((F32, BF16, F32), (2, 72, 264), "transposed"),
     ((BF16, BF16, BF16), (50, 136, 2120), "bias residual"),
+    # K so long that the ring of stages wraps in each block of a cluster.
+    ((BF16, BF16, BF16), (50, 72, 9224), "bias residual"),
     ((F16, F16, F16), (70, 67, 45), "residual transposed"),
     ((F16, F16, F32), (150, 328, 200), "transposed"),
 ]
@@ -108,6 +114,7 @@ _GEMM = [
     (BF16, (1, 8, 40, 72, 264), "weighted"),
     (F16, (13, 3, 7, 136, 72), "strays weighted transposed"),
     (BF16, (200, 2, 4, 264, 200), "strays weighted"),
+    (BF16, (200, 2, 4, 72, 904), "strays weighted"),
     (BF16, (170, 2, 3, 72, 136), "one-expert per-pair transposed"),
     (F16, (33, 2, 70, 35, 77), "strays per-pair"),
     (BF16, (20, 2, 3, 33, 19), "transposed weighted"),
@@ -119,8 +126,8 @@ _ROUTE = [((1, 8, 128), ""), ((701, 7, 33), "strays"), ((300, 1, 5), "one-expert
 _SUM = [(BF16, (9, 8, 264)), (F16, (5, 3, 77)), (F32, (7, 2, 66))]
 
 CASES = [
-    *(Case(_name("linear", t, s, e), partial(_linear, types=t, size=s, extras=e)) for t, s, e in _LINEAR),
-    *(Case(_name("gemm", (t,), s, e), partial(_gemm, dtype=t, size=s, extras=e)) for t, s, e in _GEMM),
+    *(Case(_name("linear", t, s, e), partial(linear_products, types=t, size=s, extras=e)) for t, s, e in _LINEAR),
+    *(Case(_name("gemm", (t,), s, e), partial(expert_products, dtype=t, size=s, extras=e)) for t, s, e in _GEMM),
     *(Case(_name("route", (), s, e), partial(_route, size=s, extras=e)) for s, e in _ROUTE),
     *(Case(_name("sum", (t,), s, ""), partial(_sum, dtype=t, size=s)) for t, s in _SUM),
 ]

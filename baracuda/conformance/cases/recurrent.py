@@ -113,7 +113,7 @@ def _scan_in_chunks(problem: Problem) -> tuple[HostArray, HostArray]:
     step = np.logaddexp(0, problem["dt"].astype(np.float64) + problem["dt_bias"])
     renamed = {"q": problem["c"], "k": problem["b"], "v": x, "g": step * problem["a"], "beta": step, "scale": 1}
     y, state = _delta_in_chunks(problem | renamed | {"state": state if state is None else state.mT}, corrects=False)
-    return y + problem["d"][:, None] * x.astype(np.float64), state.mT
+    return y, state.mT
 
 
 def _delta_in_chunks(problem: Problem, corrects: bool = True) -> tuple[HostArray, HostArray]:
@@ -142,6 +142,8 @@ def _delta_in_chunks(problem: Problem, corrects: bool = True) -> tuple[HostArray
                 updates = narrow(np.linalg.inv(system) * betas.mT) @ narrow(errors)
             read = np.exp(sums) * (queries @ narrow(state)) + narrow(decays * (queries @ keys.mT)) @ narrow(updates)
             out[at] = problem["scale"] * read.swapaxes(0, 1)
+            if not corrects:
+                out[at] += problem["d"][:, None] * v[at]
             state[...] = np.exp(sums[:, -1:]) * state + keys.mT @ narrow(decays[:, -1:].mT * updates)
     return out, walk.states
 
@@ -205,6 +207,8 @@ CASES = [
     *(case for op in PROBLEMS for case in _state_cases(op)),
     *_batching_cases("selective_scan", kernel="recurrent"),
     _scan("prefill", BF16, {"batch": 1, "tokens": 150, "p": 64, "n": 128}),
+    # Eight chunks go round the ring of stages more than twice.
+    _scan("long-prefill", BF16, {"batch": 1, "tokens": 470, "p": 64, "n": 128}),
     _scan("prefill-state-256", F16, {"batch": 1, "tokens": 66, "p": 8, "n": 256}),
     _scan("prefill-huge-steps", BF16, {"batch": 1, "tokens": 70}, {"dt": _every_fifth(1e20)}),
     _scan("decode", BF16, {"batch": 3, "tokens": 1, "p": 64, "n": 128}),
@@ -218,6 +222,7 @@ CASES = [
     _delta("prefill-among-decodes", BF16, {"batch": 1, "tokens": 72, "pool": 4}, {"lens": [1, 70, 0, 1]}),
     _delta("decode", BF16, {"batch": 3, "tokens": 1, **_QWEN}),
     _delta("prefill", BF16, {"batch": 1, "tokens": 150, **_QWEN}),
+    _delta("long-prefill", BF16, {"batch": 1, "tokens": 470, **_QWEN}),
     _delta("prefill", F32, {"batch": 2, "tokens": 70, "heads": 6, "key_heads": 2}),
     _delta("slow-decay", F32, {"batch": 1, "tokens": 200, "k": 128}),
     _delta("key-256", F16, {"batch": 1, "tokens": 66, "k": 256, "v": 16}),

@@ -1,6 +1,6 @@
 """Sampling, chain verification and penalties. Tokens must be the reference's own, not merely likely ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from ...ops.sampling import reference
 from ..checker import Case, Comparison, poisoned
 
 # Temperature, top-k, top-p and min-p: a row of a batch each.
-_SETTINGS = [
+SETTINGS = [
     (1.0, 0, 1.0, 0.0),
     (0.0, 40, 0.5, 0.0),
     (1.0, 1, 1.0, 0.0),
@@ -61,13 +61,19 @@ def _plain_probs(values: HostArray, kept: HostArray, temperature: HostArray, fro
     return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
 
-def _draws(
-    shape: str, vocabulary: int, dtype: DType, device: Device, joint: bool = False, from_probs: bool = False
+def draws(
+    shape: str,
+    vocabulary: int,
+    dtype: DType,
+    device: Device,
+    settings: Sequence[tuple[float, int, float, float]] = SETTINGS,
+    joint: bool = False,
+    from_probs: bool = False,
 ) -> Iterator[Comparison]:
-    rows = len(_SETTINGS)
+    rows = len(settings)
     logits = _SHAPES[shape](np.random.default_rng(vocabulary).standard_normal((rows, vocabulary)))
     values = (np.exp(logits - logits.max()) if from_probs else logits).astype(dtype)
-    temperature, top_k, top_p, min_p = np.array(_SETTINGS, F32).T
+    temperature, top_k, top_p, min_p = np.array(settings, F32).T
     filters = {"temperature": temperature, "top_k": top_k.astype(I32), "top_p": top_p, "min_p": min_p}
     options = {"joint": joint, "from_probs": from_probs}
     filters["top_p"] = _clear_of_edges(values, filters | options)
@@ -103,8 +109,10 @@ def _bad_rows(device: Device) -> Iterator[Comparison]:
     yield Comparison("probs", sampling.filter_probs(device.array(logits[:3])), reference.filter_probs(logits[:3]))
 
 
-def _chains(vocabulary: int, drafts: int, dtype: DType, greedy: bool, device: Device) -> Iterator[Comparison]:
-    rng, rows = np.random.default_rng(vocabulary), 12
+def chains(
+    vocabulary: int, drafts: int, dtype: DType, greedy: bool, device: Device, rows: int = 12
+) -> Iterator[Comparison]:
+    rng = np.random.default_rng(vocabulary)
     logits = 4 * rng.standard_normal((rows, drafts + 1, vocabulary))
     target, draft = (np.exp(x) / np.exp(x).sum(-1, keepdims=True) for x in (logits, logits + rng.random(logits.shape)))
     target, draft = target.astype(dtype), draft[:, :drafts].astype(dtype)
@@ -138,20 +146,30 @@ def _penalties(vocabulary: int, dtype: DType, pooled: bool, device: Device) -> I
 
 
 CASES = [
-    *(Case(f"sampling/{shape}", partial(_draws, shape, 9000, F32)) for shape in _SHAPES),
-    Case("sampling/joint", partial(_draws, "normal", 5000, F32, joint=True)),
-    Case("sampling/one-token", partial(_draws, "normal", 1, F32)),
-    Case("sampling/odd-vocabulary", partial(_draws, "normal", 1031, F32)),
-    Case("sampling/large-bf16", partial(_draws, "normal", 151_936, BF16)),
-    Case("sampling/odd-vocabulary-f16", partial(_draws, "normal", 4099, F16)),
-    Case("sampling/probs", partial(_draws, "normal", 6000, F32, from_probs=True)),
-    Case("sampling/probs-with-zeros", partial(_draws, "banned", 2000, F32, joint=True, from_probs=True)),
+    *(Case(f"sampling/{shape}", partial(draws, shape, 9000, F32)) for shape in _SHAPES),
+    Case("sampling/joint", partial(draws, "normal", 5000, F32, joint=True)),
+    Case("sampling/one-token", partial(draws, "normal", 1, F32)),
+    Case("sampling/odd-vocabulary", partial(draws, "normal", 1031, F32)),
+    # A real vocabulary, a few rows to a case: all of them at once take racecheck too long.
+    *(
+        Case(f"sampling/large-bf16{part}", partial(draws, "normal", 151_936, BF16, settings=SETTINGS[start:end]))
+        for part, start, end in [
+            ("", 0, 6),
+            ("-wide-k", 6, 8),
+            ("-radix", 8, 9),
+            ("-top-p", 9, 11),
+            ("-few-kept", 11, 13),
+        ]
+    ),
+    Case("sampling/odd-vocabulary-f16", partial(draws, "normal", 4099, F16)),
+    Case("sampling/probs", partial(draws, "normal", 6000, F32, from_probs=True)),
+    Case("sampling/probs-with-zeros", partial(draws, "banned", 2000, F32, joint=True, from_probs=True)),
     Case("sampling/scalar-filters", _scalar_filters),
     Case("sampling/bad-rows", _bad_rows),
-    Case("sampling/verify", partial(_chains, 9001, 4, F32, False)),
-    Case("sampling/verify-greedy-drafts", partial(_chains, 50, 3, F32, True)),
-    Case("sampling/verify-bf16", partial(_chains, 333, 7, BF16, False)),
-    Case("sampling/verify-no-drafts", partial(_chains, 100, 0, F32, False)),
+    Case("sampling/verify", partial(chains, 9001, 4, F32, False)),
+    Case("sampling/verify-greedy-drafts", partial(chains, 50, 3, F32, True)),
+    Case("sampling/verify-bf16", partial(chains, 333, 7, BF16, False)),
+    Case("sampling/verify-no-drafts", partial(chains, 100, 0, F32, False)),
     Case("sampling/penalties", partial(_penalties, 5000, F32, False)),
     Case("sampling/penalties-pooled-bf16", partial(_penalties, 2051, BF16, True)),
 ]

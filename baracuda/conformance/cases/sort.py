@@ -38,7 +38,7 @@ def _order(x: HostArray, descending: bool) -> HostArray:
     return reference.argsort(x, descending)
 
 
-def _sort(device: Device, *, dtype: DType, shapes: list[tuple[int, int]]) -> Iterator[Comparison]:
+def sorts(device: Device, *, dtype: DType, shapes: list[tuple[int, int]]) -> Iterator[Comparison]:
     for shape in shapes:
         x = _keys(shape, dtype)
         keys, indices = device.array(x), poisoned(device, shape, I32)
@@ -48,7 +48,7 @@ def _sort(device: Device, *, dtype: DType, shapes: list[tuple[int, int]]) -> Ite
         yield _same_bits(f"values of {shape}", keys.numpy(), x, _order(x, True))
 
 
-def _topk(device: Device, *, dtype: DType, sizes: list[tuple[int, int, int]]) -> Iterator[Comparison]:
+def topks(device: Device, *, dtype: DType, sizes: list[tuple[int, int, int]]) -> Iterator[Comparison]:
     for rows, width, k in sizes:
         x = _keys((rows, width), dtype)
         # Else the top of every wide row would be nothing but ties.
@@ -76,7 +76,7 @@ def _plain_weights(x: HostArray, indices: HostArray, renormalize: bool) -> HostA
     return np.asarray(kept / np.maximum((kept if renormalize else terms).sum(axis=1, keepdims=True), 1))
 
 
-def _topk_softmax(device: Device, *, dtype: DType, sizes: list[tuple[int, int, int]]) -> Iterator[Comparison]:
+def topk_softmaxes(device: Device, *, dtype: DType, sizes: list[tuple[int, int, int]]) -> Iterator[Comparison]:
     for rows, width, k in sizes:
         x = _logits(rows, width, dtype)
         for renormalize in (True, False):
@@ -91,7 +91,7 @@ def _topk_softmax(device: Device, *, dtype: DType, sizes: list[tuple[int, int, i
 
 # (rows, width)
 _SORT = {
-    F32: [(3, 1), (300, 7), (37, 129), (3, 1500), (2, 4353), (2, 17408), (1, 44001)],
+    F32: [(3, 1), (300, 7), (37, 129), (3, 1500), (2, 4353)],
     F16: [(2, 9001)],
     BF16: [(5, 333)],
     F64: [(9, 77), (2, 10001)],
@@ -102,22 +102,32 @@ _SORT = {
 }
 # (rows, width, k)
 _TOPK = {
-    F32: [(21, 60, 4), (5, 300, 40), (3, 20001, 50), (2, 20001, 9000)],
+    F32: [
+        (21, 60, 4),
+        (5, 300, 40),
+    ],
     F16: [(9, 257, 3)],
     BF16: [(9, 128, 16)],
     I64: [(3, 5003, 5)],
 }
 _TOPK_SOFTMAX = {
-    F32: [(21, 128, 8), (8, 5, 5), (8, 5001, 300)],
-    F16: [(9, 33, 2), (8, 9001, 1)],
+    F32: [(21, 128, 8), (8, 5, 5)],
+    F16: [(9, 33, 2)],
     BF16: [(9, 384, 8), (8, 200, 33)],
 }
 
 CASES = [
-    *(Case(f"sort/sort-{dtypes.SHORT_NAMES[t]}", partial(_sort, dtype=t, shapes=s)) for t, s in _SORT.items()),
-    *(Case(f"sort/topk-{dtypes.SHORT_NAMES[t]}", partial(_topk, dtype=t, sizes=s)) for t, s in _TOPK.items()),
+    *(Case(f"sort/sort-{dtypes.SHORT_NAMES[t]}", partial(sorts, dtype=t, shapes=s)) for t, s in _SORT.items()),
+    *(Case(f"sort/topk-{dtypes.SHORT_NAMES[t]}", partial(topks, dtype=t, sizes=s)) for t, s in _TOPK.items()),
     *(
-        Case(f"sort/topk-softmax-{dtypes.SHORT_NAMES[t]}", partial(_topk_softmax, dtype=t, sizes=s))
+        Case(f"sort/topk-softmax-{dtypes.SHORT_NAMES[t]}", partial(topk_softmaxes, dtype=t, sizes=s))
         for t, s in _TOPK_SOFTMAX.items()
     ),
+    # Rows of several tiles have a case each, since together they take racecheck too long.
+    Case("sort/sort-f32-whole-tiles", partial(sorts, dtype=F32, shapes=[(2, 17408)])),
+    Case("sort/sort-f32-three-passes", partial(sorts, dtype=F32, shapes=[(1, 35001)])),
+    Case("sort/topk-f32-few-of-many", partial(topks, dtype=F32, sizes=[(2, 17501, 50)])),
+    Case("sort/topk-f32-more-than-a-tile", partial(topks, dtype=F32, sizes=[(2, 17501, 9000)])),
+    Case("sort/topk-softmax-f32-wide", partial(topk_softmaxes, dtype=F32, sizes=[(8, 5001, 300)])),
+    Case("sort/topk-softmax-f16-wide", partial(topk_softmaxes, dtype=F16, sizes=[(8, 9001, 1)])),
 ]
