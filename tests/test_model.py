@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import os
 from pathlib import Path
 
@@ -89,38 +88,6 @@ def test_weights_beyond_the_binding_limit_are_split(tmp_path, floor, monkeypatch
     np.testing.assert_allclose(models.logits(model, IDS), exact, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("change", "error", "message"),
-    [
-        ({"architectures": ["GPT2LMHeadModel"]}, bc.Unsupported, "GPT2LMHeadModel"),
-        ({"hidden_act": "gelu"}, bc.Unsupported, "hidden_act"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, bc.Unsupported, "yarn"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, bc.Unsupported, "partial_rotary_factor"),
-        ({"quantization_config": {"bits": 4}}, bc.Unsupported, "quantization_config"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, bc.InvalidInput, "original_max_position_embeddings"),
-        ({"intermediate_size": 64}, bc.InvalidInput, "gate_proj.weight the shape"),
-        ({"num_hidden_layers": 3}, bc.InvalidInput, "model.layers.2"),
-    ],
-)
-def test_unsupported_or_wrong_config_is_refused_by_name(tmp_path, change, error, message):
-    (write_checkpoint(tmp_path) / "config.json").write_text(json.dumps(CONFIG | change))
-    with pytest.raises(error, match=message):
-        models.Model.load(tmp_path, device="cpu")
-
-
-def test_a_cut_download_is_named(tmp_path):
-    weights = write_checkpoint(tmp_path) / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-100])
-    with pytest.raises(bc.InvalidInput, match=r"cannot read model\.safetensors"):
-        models.Model.load(tmp_path, device="cpu")
-
-
-def test_streamed_text_comes_in_whole_characters(tmp_path):
-    tokenizer = models.Tokenizer(models.Checkpoint(write_checkpoint(tmp_path)))
-    assert list(tokenizer.stream(tokenizer.encode("é世!"), tokenizer.encode_chat("hi"))) == ["é", "世", "!"]
-    assert tokenizer.encode_chat("hi") == tokenizer.encode("<s>hi>")
-
-
 @pytest.fixture(scope="module")
 def checkpoint():
     try:
@@ -165,3 +132,14 @@ def test_the_real_model_says_what_it_says_in_transformers(checkpoint, device):
         504, 6376, 314, 4461, 975, 282, 253, 980, 1217, 13739, 43464, 24484, 30, 669, 314, 260,
         24484, 282, 1420, 411, 5383, 5469, 281, 260, 5264, 28, 4170, 9004, 284, 4983, 6756, 30,
     ]  # fmt: skip
+
+
+def test_the_real_tokenizer_gives_transformers_ids(checkpoint):
+    peer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(checkpoint.folder)
+    tokenizer = models.Tokenizer(checkpoint)
+    turns = {"system": "Be brief.", "user": "In 中文:\n\n12 +  30\n", "assistant": "四十二 🙂"}
+    chat = [{"role": role, "content": content} for role, content in turns.items()]
+    ids = tokenizer.encode_chat(chat)
+    assert ids == peer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    assert "".join(tokenizer.stream(ids)) == tokenizer.decode(ids) == peer.decode(ids, skip_special_tokens=True)
+    assert checkpoint.stop_tokens == (peer.eos_token_id,)

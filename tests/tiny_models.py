@@ -49,6 +49,20 @@ def write_checkpoint(folder, **changes):
     return folder
 
 
+def write_files(folder, files):
+    """Text and bytes are written as they are, None removes a file, and anything else becomes JSON."""
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(exist_ok=True)
+        if content is None:
+            path.unlink()
+        elif isinstance(content, bytes):
+            path.write_bytes(content)
+        else:
+            path.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
+    return folder
+
+
 def finish(engine):
     while engine.has_work:
         engine.step()

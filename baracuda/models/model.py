@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,16 @@ import numpy as np
 import baracuda as bc
 from baracuda import dtypes
 
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, as_checkpoint
 from .config import ModelConfig
+from .weights import Shape as Shape
 
-Shape = tuple[int, ...]
 # Puts the named tensors on the device, one below the other, in as many blocks of rows as it needs.
 WeightSource = Callable[[dict[str, Shape]], tuple[bc.Array, ...]]
 
 # Blocks of a multiple of this many rows keep the columns that they produce aligned.
 _BLOCK_ROWS = 64
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -52,26 +53,64 @@ class Model:
     """The weights of a Llama, Mistral, Qwen2 or Qwen3 model. `Engine` and `logits` run it."""
 
     def __init__(self, config: ModelConfig, weights: WeightSource) -> None:
+        if not isinstance(config, ModelConfig) or not callable(weights):
+            raise bc.InvalidInput(
+                f"Model: expected a ModelConfig and a source of weights, got {config!r:.80} and {weights!r:.80}; "
+                "Model.load reads a checkpoint"
+            )
         self.config = config
         table = (config.vocab_size, config.hidden_size)
-        self.embedding = weights({"model.embed_tokens.weight": table})
+        self.embedding = weights({_EMBEDDING: table})
         self.layers = [_layer(config, weights, f"model.layers.{i}") for i in range(config.num_layers)]
         (self.final_norm,) = weights({"model.norm.weight": (config.hidden_size,)})
-        self.head = Linear(self.embedding if config.tied_embeddings else weights({"lm_head.weight": table}))
+        self.head = Linear(self.embedding if config.tied_embeddings else weights({_HEAD: table}))
         self.device, self.dtype = self.final_norm.device, self.final_norm.dtype
 
     @classmethod
     def load(cls, model: Checkpoint | str | os.PathLike[str], *, device: Any = None, dtype: Any = None) -> "Model":
         """Load a hub model or a folder. Weights and activations share `dtype`: see `model_dtype`."""
-        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
-        target = bc.device(device)
+        checkpoint, target = as_checkpoint(model), bc.device(device)
         stored = model_dtype(checkpoint.config, target, dtype)
+        config, stored_names = _match_tensors(checkpoint)
 
         def weights(shapes: dict[str, Shape]) -> tuple[bc.Array, ...]:
-            stacked = np.concatenate([checkpoint.tensor(*item).astype(stored, copy=False) for item in shapes.items()])
+            tensors = (checkpoint.tensor(stored_names.get(name, name), shape) for name, shape in shapes.items())
+            stacked = np.concatenate([tensor.astype(stored, copy=False) for tensor in tensors])
             return tuple(target.array(stacked[rows]) for rows in row_blocks(stacked.shape, stored, target))
 
-        return cls(checkpoint.config, weights)
+        return cls(config, weights)
+
+
+def _match_tensors(checkpoint: Checkpoint) -> tuple[ModelConfig, dict[str, str]]:
+    """Check every tensor before one is uploaded. Returns the config that they bear out, and any other name for one.
+
+    As in transformers, tied embeddings may be stored under either name, and two that differ are not tied.
+    """
+    config, weights = checkpoint.config, checkpoint._weights
+    shapes = _tensor_shapes(config)
+    table, stored_names = shapes[_EMBEDDING], {}
+    if config.tied_embeddings and _HEAD in weights:
+        shapes[_HEAD] = table
+        if _EMBEDDING not in weights:
+            del shapes[_EMBEDDING]
+            stored_names[_EMBEDDING] = _HEAD
+        elif not np.array_equal(weights.read(_EMBEDDING, table), weights.read(_HEAD, table)):
+            config = replace(config, tied_embeddings=False)
+    weights.check_all(shapes)
+    return config, stored_names
+
+
+def _tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
+    """What a model of this config asks its source of weights for."""
+    asked: dict[str, Shape] = {}
+    placeholder = bc.device("cpu").empty(1)
+
+    def record(shapes: dict[str, Shape]) -> tuple[bc.Array, ...]:
+        asked.update(shapes)
+        return (placeholder,)
+
+    Model(config, record)
+    return asked
 
 
 def model_dtype(config: ModelConfig, device: bc.Device, dtype: Any) -> dtypes.DType:
