@@ -50,6 +50,8 @@ from .paged_kv import (
     Step,
 )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AppendPlan",
     "Array",

@@ -1,6 +1,10 @@
+import io
 import json
+import os
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,12 +33,18 @@ def generate(run, folder):
 
 @pytest.fixture
 def batch(generate, tmp_path):
-    def answer(content, *arguments):
-        (tmp_path / "prompts.txt").write_bytes(content)
-        status, out, err = generate("--prompts", tmp_path / "prompts.txt", *arguments)
+    def answer(content, *arguments, name="prompts.txt"):
+        (tmp_path / name).write_bytes(content)
+        status, out, err = generate("--prompts", tmp_path / name, *arguments)
         return status, [json.loads(line) for line in out.split("\n")[:-1]], err
 
     return answer
+
+
+@pytest.fixture
+def stdin(monkeypatch):
+    """As on Windows, where a pipe's default encoding is not UTF-8."""
+    return lambda content: monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content), "cp1252"))
 
 
 def in_a_new_process(*arguments):
@@ -73,6 +83,49 @@ def test_a_prompts_file_gives_each_prompt_its_own_reply(generate, batch, start, 
     assert batch((start + between.join(PROMPTS) + end).encode())[:2] == (0, expected)
 
 
+def test_a_dash_reads_standard_input(generate, batch, stdin):
+    stdin("\ufeffé one\r\ntwo\r\n".encode())
+    assert generate("-")[:2] == generate("é one\ntwo")[:2] != generate("é one\ntwo\n")[:2]
+    stdin("é one\ntwo".encode())
+    assert [json.loads(row) for row in generate("--prompts", "-")[1].split("\n")[:-1]] == batch("é one\ntwo".encode())[
+        1
+    ]
+    stdin(b'{"prompt": "two"}')
+    assert json.loads(generate("--prompts", "-", "--format", "jsonl")[1]) == batch(b"two")[1][0]
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        (b"\n", ["-"], "expected a prompt"),
+        (b"caf\xe9", ["-"], "standard input, line 1: expected UTF-8"),
+        (b'{"prompt": "hi"}', ["--prompts", "-"], "--format jsonl"),
+    ],
+)
+def test_unreadable_standard_input_is_refused(generate, stdin, content, arguments, message):
+    stdin(content)
+    status, out, err = generate(*arguments)
+    assert (status, out) == (2, "") and message in err
+
+
+def test_json_lines_hold_prompts_or_chats(generate, batch):
+    text, chat = "two\nlines é", [{"role": "user", "content": "two\nlines é"}]
+    content = "\r\n\r\n".join(map(json.dumps, [{"id": 7, "prompt": text}, text, {"messages": chat}])).encode()
+    expected = [{"prompt": prompt, "text": generate(text)[1]} for prompt in (text, text, chat)]
+    assert batch(content, name="p.JSONL")[:2] == batch(content, "--format", "jsonl")[:2] == (0, expected)
+    assert batch(b'"a"', "--format", "text", name="p.jsonl")[1][0]["prompt"] == '"a"'
+    assert "line 5: expected text with --raw" in batch(content, "--raw", name="p.jsonl")[2]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [b"hi", b"[]", b'{"text": "a"}', b'{"prompt": 3}', b'{"prompt": "\\ud800"}', b'{"messages": [{"role": "user"}]}'],
+)
+def test_a_bad_json_line_is_refused_before_anything_runs(batch, line):
+    status, rows, err = batch(b'{"prompt": "fine"}\n' + line, name="p.jsonl")
+    assert (status, rows) == (2, []) and "p.jsonl, line 2: " in err and "Loading" not in err
+
+
 def test_a_prompt_that_cannot_run_is_refused_by_line(batch):
     status, rows, err = batch(b"first\n\n" + b"x" * 200 + b"\n" + b"y" * 60 + b"\nlast", "--cache-tokens", 64)
     assert status == 1
@@ -103,6 +156,30 @@ def test_an_unreadable_prompts_file_is_refused(batch, content, message):
 def test_generate_refuses_with_a_message(generate, arguments, message):
     status, out, err = generate(*arguments)
     assert (status, out) == (2, "") and message in err
+
+
+def test_the_version_is_the_package_s(capsys):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"baracuda {project['version']}\n"
+
+
+def test_an_interrupt_exits_with_130(generate, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(models.Engine, "step", interrupt)
+    assert generate("hi")[:2] == (130, "")
+
+
+def test_a_closed_pipe_exits_quietly_with_141():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "baracuda", "check", "--list", "--only", "dense/rope*"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_devices_explains_a_missing_backend(run):

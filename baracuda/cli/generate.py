@@ -8,12 +8,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 from .. import backends
 from ..errors import InvalidInput
 from ..models import Checkpoint, Engine, Generation, Model, Sampling, Tokenizer
 from .model_options import add_model_options
+from .prompts import FORMATS, Prompt, read_prompt, read_prompts, source_name
 from .terminal import positive, progress_bar
 
 # By default the cache holds the whole batch, up to this many tokens.
@@ -25,8 +25,9 @@ Submit = Callable[[list[int]], Generation]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("prompt", nargs="?", help="its reply streams to stdout")
-    source.add_argument("--prompts", metavar="FILE", help="UTF-8, one prompt a line; writes JSON lines in its order")
+    source.add_argument("prompt", nargs="?", help="its reply streams to stdout; - reads it from stdin")
+    source.add_argument("--prompts", metavar="FILE", help="UTF-8, one prompt a line (- for stdin); writes JSON lines")
+    parser.add_argument("--format", choices=FORMATS, help="(default: jsonl for a .jsonl file, else text)")
     add_model_options(parser)
     parser.add_argument("--raw", action="store_true", help="continue the text as it is, with no chat template")
     parser.add_argument("--max-tokens", metavar="N", type=positive, default=256, help="in a reply (default: 256)")
@@ -42,12 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     sampling = _sampling(arguments)
-    prompts = {1: arguments.prompt} if arguments.prompts is None else _read_prompts(arguments.prompts)
+    if arguments.prompts is None:
+        prompts: dict[int, Prompt] = {1: read_prompt(arguments.prompt)}
+    else:
+        prompts = read_prompts(arguments.prompts, arguments.format)
     device = backends.device(arguments.device)
     checkpoint = Checkpoint(arguments.model)
     tokenizer = Tokenizer(checkpoint)
-    encode = tokenizer.encode if arguments.raw else tokenizer.encode_chat
-    encoded = {line: encode(prompt) for line, prompt in prompts.items()}
+    encoded = {line: _encode(tokenizer, prompt, line, arguments) for line, prompt in prompts.items()}
+    stop_tokens = checkpoint.stop_tokens
 
     print(f"Loading {checkpoint.name} on {device.name}: {device.description}", file=sys.stderr)
     model = Model.load(checkpoint, device=device, dtype=arguments.dtype)
@@ -59,9 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
         kv_dtype=arguments.kv_dtype,
         max_running=min(arguments.batch_size, len(lengths)),
     )
-    submit = partial(engine.add, max_tokens=arguments.max_tokens, sampling=sampling, stop_tokens=checkpoint.stop_tokens)
+    submit = partial(engine.add, max_tokens=arguments.max_tokens, sampling=sampling, stop_tokens=stop_tokens)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     if arguments.prompts is None:
         return _stream_reply(engine, tokenizer, submit(encoded[1]))
     return _write_replies(engine, tokenizer, submit, prompts, encoded)
@@ -73,18 +77,17 @@ def _sampling(arguments: argparse.Namespace) -> Sampling:
     return Sampling(**{"temperature": 1.0 if given else 0.0, **given}, repetition_penalty=arguments.repetition_penalty)
 
 
-def _read_prompts(path: str) -> dict[int, str]:
-    """The lines that are not blank, by line number."""
+def _encode(tokenizer: Tokenizer, prompt: Prompt, line: int, arguments: argparse.Namespace) -> list[int]:
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InvalidInput(f"{path}, line {line}: expected UTF-8 text; save the file as UTF-8") from error
-    # Not splitlines, which also cuts at form feeds and at Unicode's separators.
-    prompts = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    if not prompts:
-        raise InvalidInput(f"{path}: expected one prompt a line, got no prompt")
-    return prompts
+        if not arguments.raw:
+            return tokenizer.encode_chat(prompt)
+        if not isinstance(prompt, str):
+            raise InvalidInput("expected text with --raw, got a list of messages")
+        return tokenizer.encode(prompt)
+    except InvalidInput as error:
+        if arguments.prompts is None:
+            raise
+        raise InvalidInput(f"{source_name(arguments.prompts)}, line {line}: {error}") from error
 
 
 def _cache_tokens(lengths: list[int], batch_size: int) -> int:
@@ -115,7 +118,7 @@ def _stream_reply(engine: Engine, tokenizer: Tokenizer, request: Generation) -> 
 
 
 def _write_replies(
-    engine: Engine, tokenizer: Tokenizer, submit: Submit, prompts: dict[int, str], encoded: dict[int, list[int]]
+    engine: Engine, tokenizer: Tokenizer, submit: Submit, prompts: dict[int, Prompt], encoded: dict[int, list[int]]
 ) -> int:
     """A reply is written as soon as it and all before it have ended, so an interrupted run keeps those."""
     unwritten: deque[tuple[int, Generation | str]] = deque()
