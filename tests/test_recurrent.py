@@ -220,7 +220,7 @@ def assert_refused(op, problem, device, message, error=bc.InvalidInput):
         ({"state": np.zeros((1, 2, 3), F32)}, r"state of shape .*got \(1, 2, 3\)"),
         ({"state": None, "state_indices": [0]}, "a pool of states"),
         ({"lens": [2, 3]}, "sum to the 6 tokens, got a sum of 5"),
-        ({"lens": [7, -1]}, "a least of -1"),
+        ({"lens": [7, -1]}, "a minimum of -1"),
         ({"lens": [2.5, 3.5]}, "lens to hold integers"),
         ({"state_indices": [2]}, "from -1 to 1, got 2"),
         ({"state_indices": [0, 1]}, r"state_indices of shape \(1,\)"),

@@ -44,7 +44,7 @@ class Symbol(NDArrayOperatorsMixin):
         if function not in (np.where, np.clip) or len(args) != 3 or options:
             _refuse(f"this call of np.{function.__name__} cannot be traced")
         if function is np.where:
-            condition, (a, b) = _cast(_symbol(args[0]), "bool"), _common(*map(_symbol, args[1:]), least="bool")
+            condition, (a, b) = _cast(_symbol(args[0]), "bool"), _common(*map(_symbol, args[1:]), min_kind="bool")
             return Symbol("where", a.kind, condition, a, b)
         value, low, high = args
         value = value if low is None else np.maximum(value, low)
@@ -92,14 +92,14 @@ def _cast(x: Symbol, kind: str) -> Symbol:
     return Symbol("cast", kind, x)
 
 
-def _common(*xs: Symbol, least: str) -> list[Symbol]:
-    kind = max(least, *(x.kind for x in xs), key=_KINDS.index)
+def _common(*xs: Symbol, min_kind: str) -> list[Symbol]:
+    kind = max(min_kind, *(x.kind for x in xs), key=_KINDS.index)
     return [_cast(x, kind) for x in xs]
 
 
-def _arithmetic(op: str, least: str = "int") -> Callable[..., Symbol]:
+def _arithmetic(op: str, min_kind: str = "int") -> Callable[..., Symbol]:
     def rule(*xs: Symbol) -> Symbol:
-        args = _common(*xs, least=least)
+        args = _common(*xs, min_kind=min_kind)
         return Symbol(op, args[0].kind, *args)
 
     return rule
@@ -119,13 +119,13 @@ def _logical(op: str) -> Callable[..., Symbol]:
 
 
 def _compare(op: str, a: Symbol, b: Symbol) -> Symbol:
-    return Symbol(op, "bool", *_common(a, b, least="float" if op != "eq" and (a.wide or b.wide) else "int"))
+    return Symbol(op, "bool", *_common(a, b, min_kind="float" if op != "eq" and (a.wide or b.wide) else "int"))
 
 
 def _floor_divide(a: Symbol, b: Symbol) -> Any:
     if b.op == "const" and b.value == 0:
         _refuse("// or % by zero", "give a divisor that is not 0")
-    x, y = _common(a, b, least="int")
+    x, y = _common(a, b, min_kind="int")
     if x.kind == "int":
         return Symbol("floordiv", "int", x, y)
     guess = np.floor(x / y)  # a GPU's division may be a bit off, which would move an exact multiple down
@@ -135,7 +135,7 @@ def _floor_divide(a: Symbol, b: Symbol) -> Any:
 
 def _power(base: Symbol, exponent: Symbol) -> Any:
     if exponent.op == "const" and abs(exponent.value) <= 64 and exponent.value == int(exponent.value):
-        base, count = _common(base, exponent, least="int")[0], abs(int(exponent.value))
+        base, count = _common(base, exponent, min_kind="int")[0], abs(int(exponent.value))
         result: Any = base if count else _cast(_symbol(1), base.kind)
         for bit in bin(count)[3:]:
             result = result * result * base if bit == "1" else result * result

@@ -105,7 +105,7 @@ def compare(
 def _takes_tensor_cores(problem: Problem, values: HostArray, device: Device) -> bool:
     keys = problem["k" if "k" in problem else "b"]
     lacking = tiling.why_not_chunked(keys.shape[3], values.shape[3], [keys.dtype], device.limits)
-    return device.backend == "cuda" and not lacking and keys.shape[1] >= tiling.CHUNKED_FROM
+    return device.backend == "cuda" and not lacking and keys.shape[1] >= tiling.MIN_CHUNKED_LENGTH
 
 
 def _scan_in_chunks(problem: Problem) -> tuple[HostArray, HostArray]:

@@ -17,11 +17,11 @@ State = tuple[NDArray[np.float64], NDArray[np.float64]]
 def merge_states(outs: ArrayLike, lses: ArrayLike) -> State:
     """The state of the union of the key sets whose states are stacked on axis 0."""
     values, logs = wide(outs), wide(lses)
-    top = logs.max(axis=0, initial=-np.inf)
-    weights = np.exp(logs - np.where(top == -np.inf, 0, top))
-    total = np.maximum(weights.sum(axis=0), 1)  # below 1 only where every part is empty
+    row_max = logs.max(axis=0, initial=-np.inf)
+    probs = np.exp(logs - np.where(row_max == -np.inf, 0, row_max))
+    row_sum = np.maximum(probs.sum(axis=0), 1)  # below 1 only where every part is empty
     values = np.where(logs[..., None] == -np.inf, 0, values)
-    return ((weights / total)[..., None] * values).sum(axis=0), top + np.log(total)
+    return ((probs / row_sum)[..., None] * values).sum(axis=0), row_max + np.log(row_sum)
 
 
 def merge_state(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> State:

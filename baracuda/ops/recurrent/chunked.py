@@ -26,9 +26,11 @@ def divide(
         raise Unsupported(f"{call.op}: kernel='chunked' on {call.device.name} needs {lacking}")
     if kernel == "chunked":
         return None, sequences
-    if kernel == "recurrent" or lacking or sequences.likely_longest < tiling.CHUNKED_FROM:
+    if kernel == "recurrent" or lacking or sequences.likely_max_length < tiling.MIN_CHUNKED_LENGTH:
         return sequences, None
-    return sequences.within(0, tiling.CHUNKED_FROM - 1), sequences.within(tiling.CHUNKED_FROM, sequences.longest)
+    return sequences.within(0, tiling.MIN_CHUNKED_LENGTH - 1), sequences.within(
+        tiling.MIN_CHUNKED_LENGTH, sequences.max_length
+    )
 
 
 def launch_chunked(
@@ -68,7 +70,7 @@ def launch_chunked(
     launch(
         call,
         "chunk_walk",
-        sequences.count * heads * ceil_div(value_dim, 16 * tiles.workers),
+        sequences.count * heads * ceil_div(value_dim, 16 * tiles.consumers),
         reads={**{name: inputs.get(name) for name in "qkvd"}, "records": records, **sequences.arrays},
         writes={"out": out, "state": state},
         scalars=scalars,

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from ...arithmetic import ceil_div
+from ...arithmetic import ceil_div, round_up
 from ...backends import Array
 from ..alignment import is_vectorizable
 from ..call import Call
@@ -44,7 +44,7 @@ def causal_conv1d(
     if activation not in ("silu", "swish", None):
         raise call.error(f"expected activation to be 'silu' or None, got {activation!r}")
     spec.check_limit(call, "a width", weight.shape[1], spec.MAX_CONV_WIDTH)
-    spec.check_limit(call, "a batch times channel count", batch * channels, spec.MAX_EXTENT, least=0)
+    spec.check_limit(call, "a batch times channel count", batch * channels, spec.MAX_EXTENT, minimum=0)
     bias = None if bias is None else spec.per_head(call, "bias", bias, channels)
     out, state_out = call.outs(out, 2)
     dtype = spec.float_type(x)
@@ -79,7 +79,7 @@ class _Convolution:
     ) -> None:
         self.call, self.x, self.y, self.states = call, x, y, states
         self.on_cuda, self.width = call.limits.backend == "cuda", weight.shape[1]
-        self.tiles = tiling.conv_tiles(self.width, states.sequences.longest, call.limits)
+        self.tiles = tiling.conv_tiles(self.width, states.sequences.max_length, call.limits)
         self.reads = {"x": x, "weight": weight, "bias": bias}
         self.sizes = {"channels": x.shape[1], "tokens": x.shape[2]}
         # CUDA moves a whole window as one run.
@@ -91,7 +91,7 @@ class _Convolution:
         self.launch = partial(launch, call, threads=self.tiles.threads, width=self.width, silu=silu)
 
     def add_launches(self) -> None:
-        if self.states.sequences.longest <= self.tiles.edge:
+        if self.states.sequences.max_length <= self.tiles.edge:
             self.edges(by_rows=False)
         elif _channels_are_adjacent(self.x):
             self.along_channels()
@@ -119,11 +119,11 @@ class _Convolution:
     def along_tokens(self) -> None:
         (batch, channels, tokens), run, sequences = self.x.shape, self.tiles.run, self.states.sequences
         flat = all(a.is_contiguous and is_vectorizable(a.strided((a.size,)), run) for a in (self.x, self.y))
-        pitch = tokens if flat else run * ceil_div(tokens, run)
+        pitch = tokens if flat else round_up(tokens, run)
         reads, writes = self.reads, {"y": self.y}
         scalars = {**self.sizes, "rows": batch * channels, "pitch": pitch}
         can_take_edges = self.on_cuda and not sequences.packed and pitch % run == 0 and self.width <= run
-        with_edges = can_take_edges and tokens <= tiling.ONE_LAUNCH_UP_TO
+        with_edges = can_take_edges and tokens <= tiling.MAX_FUSED_EDGE_TOKENS
         if with_edges:
             reads, writes = reads | sequences.arrays, writes | {"state": self.states.array}
             scalars |= {**next(sequences.arguments(self.call)), "update": int(self.states.update)}

@@ -91,8 +91,8 @@ def _launch_recurrent(
     call: Call, sequences: Sequences, inputs: dict[str, Array], out: Array, states: States, scalars: dict[str, float]
 ) -> None:
     _, heads, key_dim, value_dim = states.array.shape
-    tiles = tiling.delta_tiles(key_dim, value_dim, sequences.longest, call.limits)
-    step = call.limits.backend == "cuda" and sequences.longest <= 1
+    tiles = tiling.delta_tiles(key_dim, value_dim, sequences.max_length, call.limits)
+    step = call.limits.backend == "cuda" and sequences.max_length <= 1
     with states.carried() as (state, update):
         writes = {"out": out, "state": state}
         for arguments in sequences.arguments(call):

@@ -26,7 +26,7 @@ def gdn_gating(
     if not b.shape:
         raise call.error("expected b of shape [..., H], got a scalar")
     a, heads = spec.shaped(call, "a", a, b.shape), b.shape[-1]
-    spec.check_limit(call, "an element count", b.size, spec.MAX_EXTENT, least=0)
+    spec.check_limit(call, "an element count", b.size, spec.MAX_EXTENT, minimum=0)
     a_log, dt_bias = spec.per_head(call, "a_log", a_log, heads), spec.per_head(call, "dt_bias", dt_bias, heads)
     beta, g = (call.output(f"out[{i}]", given, b.shape, dtypes.F32) for i, given in enumerate(call.outs(out, 2)))
     b, a = (spec.place(call, name, x, beta, g) for name, x in (("b", b), ("a", a)))

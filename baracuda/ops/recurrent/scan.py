@@ -62,8 +62,8 @@ def selective_scan(
     spec.check_limit(call, "a state size", state_size, spec.MAX_STATE_DIM)
     spec.check_limit(call, "a head count times head dim", heads * head_dim, spec.MAX_EXTENT)
     group = spec.group_size(call, heads, "x", groups, "b and c")
-    least, most = spec.number(call, "dt_min", dt_min), spec.number(call, "dt_max", dt_max)
-    if least > most:
+    min_step, max_step = spec.number(call, "dt_min", dt_min), spec.number(call, "dt_max", dt_max)
+    if min_step > max_step:
         raise call.error(f"expected dt_min <= dt_max, got {dt_min} and {dt_max}")
     a = spec.per_head(call, "a", a, heads)
     d = None if d is None else spec.per_head(call, "d", d, heads)
@@ -80,10 +80,10 @@ def selective_scan(
     inputs = {name: spec.place(call, name, v, y, layout=layout if v.ndim == 4 else "any") for name, v in views.items()}
     by_sequence = {name: sequences.view(array) for name, array in inputs.items()}
     parameters = {"a": a, "d": d, "dt_bias": dt_bias}
-    scalars = {"heads": heads, "group": group, "dt_min": least, "dt_max": most}
+    scalars = {"heads": heads, "group": group, "dt_min": min_step, "dt_max": max_step}
 
     if call.on_cpu:
-        layer = partial(host.scan, a=a, d=d, dt_bias=dt_bias, limits=(least, most), chunked=long is not None)
+        layer = partial(host.scan, a=a, d=d, dt_bias=dt_bias, limits=(min_step, max_step), chunked=long is not None)
         call.launches.append(partial(host.run, layer, list(inputs.values()), y, states))
         return states.finish(y)
     if long:
@@ -106,7 +106,7 @@ def _launch_recurrent(
     scalars: dict[str, float],
 ) -> None:
     _, heads, head_dim, state_size = states.array.shape
-    tiles = tiling.scan_tiles(head_dim, state_size, sequences.longest, call.limits)
+    tiles = tiling.scan_tiles(head_dim, state_size, sequences.max_length, call.limits)
     with states.carried() as (state, update):
         for arguments in sequences.arguments(call):
             launch(

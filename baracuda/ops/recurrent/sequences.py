@@ -43,25 +43,25 @@ class Sequences:
     arrays: dict[str, Array | None]
     # The lengths, if the host knows them; and the range of lengths that the kernels serve, passing over the rest.
     lengths: list[int] | None
-    shortest: int
-    longest: int
+    min_length: int
+    max_length: int
 
-    def within(self, shortest: int, longest: int) -> "Sequences | None":
+    def within(self, min_length: int, max_length: int) -> "Sequences | None":
         """The sequences whose lengths are in this range, or None if there are known to be none."""
         if self.lengths is None:
-            return replace(self, shortest=shortest, longest=longest)
-        lengths = [length for length in self.lengths if shortest <= length <= longest]
-        return replace(self, lengths=lengths, shortest=shortest, longest=max(lengths)) if lengths else None
+            return replace(self, min_length=min_length, max_length=max_length)
+        lengths = [length for length in self.lengths if min_length <= length <= max_length]
+        return replace(self, lengths=lengths, min_length=min_length, max_length=max(lengths)) if lengths else None
 
     @property
-    def likely_longest(self) -> int:
+    def likely_max_length(self) -> int:
         """For lengths on the device, this assumes that none is 0."""
-        return self.longest if self.lengths is not None else self.tokens - max(self.count - 2, 0)
+        return self.max_length if self.lengths is not None else self.tokens - max(self.count - 2, 0)
 
     @property
     def side_by_side(self) -> int:
         """How many of the longest sequence the work comes to. For lengths on the device, the least that it may be."""
-        return max(1, sum(self.lengths or ()) // max(self.longest, 1))
+        return max(1, sum(self.lengths or ()) // max(self.max_length, 1))
 
     def view(self, array: Array) -> Array:
         """An array with a leading batch axis, as the kernels index it: by sequence."""
@@ -71,10 +71,10 @@ class Sequences:
         """The scalars that describe the sequences, once for each launch that they need."""
         scalars = {"sequences": self.count, "tokens": self.tokens, "pool": self.pool, "resumes": int(self.resumes)}
         if call.limits.backend == "wgpu":
-            for done in range(0, max(self.longest, 1), PIECE):
+            for done in range(0, max(self.max_length, 1), PIECE):
                 yield {**scalars, "done": done, "piece": PIECE}
         else:
-            yield {**scalars, "shortest": self.shortest, "longest": self.longest}
+            yield {**scalars, "min_length": self.min_length, "max_length": self.max_length}
 
     def on_host(self) -> Iterator[tuple[int, slice, int, bool]]:
         """On the cpu device: each sequence's batch row, tokens, slot, and whether it resumes."""
@@ -84,13 +84,13 @@ class Sequences:
             yield 0 if self.packed else n, slice(start, start + length), slot, bool(resumes)
 
 
-def in_pieces(call: Call, longest: int) -> bool:
+def in_pieces(call: Call, max_length: int) -> bool:
     """Whether a sequence may take several launches, with its state written out between them."""
-    return call.limits.backend == "wgpu" and longest > PIECE
+    return call.limits.backend == "wgpu" and max_length > PIECE
 
 
 def count_sequences(call: Call, batch: int, tokens: int, lens: Any) -> int:
-    spec.check_limit(call, "a token count", batch * tokens, spec.MAX_EXTENT, least=0)
+    spec.check_limit(call, "a token count", batch * tokens, spec.MAX_EXTENT, minimum=0)
     if lens is not None:
         shape = call.view("lens", lens).shape
         if len(shape) != 1 or batch != 1:
@@ -98,7 +98,7 @@ def count_sequences(call: Call, batch: int, tokens: int, lens: Any) -> int:
                 f"expected lens of shape [sequences] with a batch of 1, got {shape} with a batch of {batch}"
             )
         batch = shape[0]
-    spec.check_limit(call, "a sequence count", batch, spec.MAX_SEQUENCES, least=0)
+    spec.check_limit(call, "a sequence count", batch, spec.MAX_SEQUENCES, minimum=0)
     return batch
 
 
@@ -118,20 +118,20 @@ def describe(
             raise call.error(f"expected {name} to hold integers, got {array.dtype.name}")
 
     lengths: list[int] | None = [tokens] * count
-    rows, longest = count, tokens
+    rows, max_length = count, tokens
     if lens is not None and call.is_host_value(lens):
         lengths = lens.host.tolist()
         if min(lengths, default=0) < 0 or sum(lengths) != tokens:
             raise call.error(
                 f"expected lens that are not negative and sum to the {tokens} tokens, "
-                f"got a sum of {sum(lengths)} and a least of {min(lengths, default=0)}"
+                f"got a sum of {sum(lengths)} and a minimum of {min(lengths, default=0)}"
             )
-        longest = max(lengths, default=0)
+        max_length = max(lengths, default=0)
     elif lens is not None:
         rows, lengths = count + 1, None
 
     if slots is not None and call.is_host_value(slots):
-        _check_slots(call, slots.host, pool, written=update or in_pieces(call, longest))
+        _check_slots(call, slots.host, pool, written=update or in_pieces(call, max_length))
 
     arrays: dict[str, Array | None]
     if call.on_cpu or all(array is None or call.is_host_value(array) for array in views):
@@ -149,7 +149,7 @@ def describe(
             scalars = {"count": count, "tokens": tokens, "pool": pool, "resumes": int(resumes)}
             launch(call, "sequences", 1, reads=arrays, writes=table, scalars=scalars, threads=_TABLE_THREADS)
             arrays = {**table}
-    return Sequences(rows, tokens, lens is not None, pool, resumes, arrays, lengths, 0, longest)
+    return Sequences(rows, tokens, lens is not None, pool, resumes, arrays, lengths, 0, max_length)
 
 
 def _on_device(call: Call, name: str, array: Array | None, dtype: DType, count: int) -> Array | None:

@@ -72,11 +72,11 @@ def number(call: Call, name: str, x: Any) -> float:
     return min(max(float(array.host), -largest), largest)
 
 
-def check_limit(call: Call, what: str, value: int, most: int, least: int = 1) -> None:
-    if value < least:
-        raise call.error(f"expected {what} of at least {least}, got {value}")
-    if value > most:
-        raise Unsupported(f"{call.op}: expected {what} of at most {most}, got {value}")
+def check_limit(call: Call, what: str, value: int, maximum: int, minimum: int = 1) -> None:
+    if value < minimum:
+        raise call.error(f"expected {what} of at least {minimum}, got {value}")
+    if value > maximum:
+        raise Unsupported(f"{call.op}: expected {what} of at most {maximum}, got {value}")
 
 
 def arrays_in(out: Any) -> tuple[Any, ...]:

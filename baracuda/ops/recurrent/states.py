@@ -67,7 +67,7 @@ class States:
     def carried(self) -> Iterator[tuple[Array, bool]]:
         """The array to launch on and whether to update it. Between WGSL's pieces, states must be kept, and in f32."""
         call = self._call
-        if not in_pieces(call, self.sequences.longest) or (self.update and self.array.dtype == dtypes.F32):
+        if not in_pieces(call, self.sequences.max_length) or (self.update and self.array.dtype == dtypes.F32):
             yield self.array, self.update
             return
         carry = call.scratch(self.array.shape, dtypes.F32)

@@ -4,20 +4,23 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ... import dtypes
-from ...arithmetic import ceil_div
+from ...arithmetic import ceil_div, round_up
 from ...backends import Limits
 from ...dtypes import DType
 from .launch import RUN
 
 CHUNK = 64
 # Below this length the recurrent kernel is faster than one mostly empty chunk.
-CHUNKED_FROM = 24
+MIN_CHUNKED_LENGTH = 24
 # The warps of chunk_records that a multiprocessor holds.
 RECORD_WARPS = 12
 # The threads of delta_step that it holds.
 STEP_THREADS = 512
 # For longer rows a second launch costs less than having every thread of conv_tokens test for the edge.
-ONE_LAUNCH_UP_TO = 512
+MAX_FUSED_EDGE_TOKENS = 512
+# The chunked kernels work on 16 x 16 tiles of 16-bit elements, and pad rows in shared memory against bank conflicts.
+_TILE, _ELEMENT_BYTES, _ROW_PADDING = 16, 2, 8
+_PRODUCER_WARPS = 2
 
 
 class DeltaTiles(NamedTuple):
@@ -33,7 +36,7 @@ class DeltaTiles(NamedTuple):
 
 class ChunkTiles(NamedTuple):
     threads: int
-    workers: int
+    consumers: int
     stages: int
     stage_bytes: int
 
@@ -60,11 +63,11 @@ class ConvTiles(NamedTuple):
     edge_channels: int
 
 
-def delta_tiles(key_dim: int, value_dim: int, longest: int, limits: Limits) -> DeltaTiles:
+def delta_tiles(key_dim: int, value_dim: int, max_length: int, limits: Limits) -> DeltaTiles:
     slices = max(4, _power_of_two(ceil_div(key_dim, 16)))
     rows = RUN * ceil_div(key_dim, RUN * slices)
     threads = 64 if limits.backend == "wgpu" else min(128, 32 * ceil_div(slices * value_dim, 32 * RUN))
-    return DeltaTiles(threads, slices, rows, _stage(slices * rows, threads, longest, limits))
+    return DeltaTiles(threads, slices, rows, _stage(slices * rows, threads, max_length, limits))
 
 
 def why_not_chunked(key_dim: int, value_dim: int, types: Collection[DType], limits: Limits) -> str | None:
@@ -84,49 +87,55 @@ def why_not_chunked(key_dim: int, value_dim: int, types: Collection[DType], limi
 
 
 def chunk_tiles(key_dim: int, value_dim: int, states: int, corrects: bool, limits: Limits) -> ChunkTiles:
-    """Workers in one block share its loads, so blocks grow as long as there is one for every multiprocessor."""
-    strips, workers = ceil_div(value_dim, 16), 1
+    """Consumer warps in one block share its loads, so blocks grow as long as there is one for every multiprocessor."""
+    strips, consumers = ceil_div(value_dim, _TILE), 1
     while (
-        workers < min(strips, 8 if key_dim <= 128 else 4)
-        and states * ceil_div(strips, workers) > limits.multiprocessors
-        and 2 * _stage_bytes(key_dim, 2 * workers, corrects) <= limits.shared_bytes
+        consumers < min(strips, 8 if key_dim <= 128 else 4)
+        and states * ceil_div(strips, consumers) > limits.multiprocessors
+        and 2 * _stage_bytes(key_dim, 2 * consumers, corrects) <= limits.shared_bytes
     ):
-        workers *= 2
-    size = _stage_bytes(key_dim, workers, corrects)
-    return ChunkTiles(32 * (workers + 2), workers, min(3, limits.shared_bytes // size), size)
+        consumers *= 2
+    size = _stage_bytes(key_dim, consumers, corrects)
+    return ChunkTiles(32 * (consumers + _PRODUCER_WARPS), consumers, min(3, limits.shared_bytes // size), size)
 
 
 def record_bytes(corrects: bool) -> int:
-    """One or two triangles of ten 16x16 tiles, and two rows of decays; see Record in chunks.cu.j2."""
-    return (2 if corrects else 1) * 10 * 16 * 16 * 2 + 2 * CHUNK * 4
+    """The size of Record in chunks.cu.j2."""
+    side = CHUNK // _TILE
+    attend = side * (side + 1) // 2 * _TILE * _TILE * _ELEMENT_BYTES
+    solve = attend if corrects else 0
+    from_start = to_end = CHUNK * dtypes.F32.itemsize
+    return solve + attend + from_start + to_end
 
 
-def scan_tiles(head_dim: int, state_size: int, longest: int, limits: Limits) -> ScanTiles:
+def scan_tiles(head_dim: int, state_size: int, max_length: int, limits: Limits) -> ScanTiles:
     lanes = max(4, _power_of_two(ceil_div(state_size, 16)))
     runs, rows = ceil_div(state_size, RUN * lanes), 2
     threads = 64 if limits.backend == "wgpu" else min(128, 32 * ceil_div(lanes * head_dim, 32 * rows))
-    return ScanTiles(threads, lanes, runs, rows, _stage(RUN * lanes * runs, threads, longest, limits))
+    return ScanTiles(threads, lanes, runs, rows, _stage(RUN * lanes * runs, threads, max_length, limits))
 
 
-def conv_tiles(width: int, longest: int, limits: Limits) -> ConvTiles:
+def conv_tiles(width: int, max_length: int, limits: Limits) -> ConvTiles:
     """The edge covers a window, and whatever a run spills into the next row."""
     run = 8 if limits.backend == "cuda" else RUN
-    if longest <= 1:
+    if max_length <= 1:
         return ConvTiles(128, run, 0, 1, 4 if limits.backend == "cuda" and width <= 4 else 1)
     return ConvTiles(128, run, 8, max(8, _power_of_two(width)), 1)
 
 
-def _stage(width: int, threads: int, longest: int, limits: Limits) -> int:
+def _stage(width: int, threads: int, max_length: int, limits: Limits) -> int:
     """The tokens staged at once, of `width` elements each. CUDA holds the next stage in registers."""
-    if longest <= 1:
+    if max_length <= 1:
         return 1
     return max(2, min(8, (1024 if limits.backend == "wgpu" else 2 * RUN * threads) // width))
 
 
-def _stage_bytes(key_dim: int, workers: int, corrects: bool) -> int:
-    padded_row = 2 * (16 * ceil_div(key_dim, 16) + 8)
-    return record_bytes(corrects) + CHUNK * (2 * padded_row + 2 * (16 * workers + 8))
+def _stage_bytes(key_dim: int, consumers: int, corrects: bool) -> int:
+    """The size of Stage in chunk_walk.cu.j2."""
+    q = k = CHUNK * (round_up(key_dim, _TILE) + _ROW_PADDING) * _ELEMENT_BYTES
+    v = CHUNK * (consumers * _TILE + _ROW_PADDING) * _ELEMENT_BYTES
+    return record_bytes(corrects) + q + k + v
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def _power_of_two(minimum: int) -> int:
+    return 1 << (minimum - 1).bit_length()

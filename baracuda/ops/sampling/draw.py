@@ -1,13 +1,13 @@
 """The launches of sampling and filtering.
 
-`summarise` reads the logits once, over the whole device, and leaves the peak and the mass of each group of tokens.
+`summarise` reads the logits once, over the whole device, and leaves the max and the mass of each group of tokens.
 One block a row (`pick`, or `cut` for `filter_probs`) then works from those, and reads only the groups that matter.
 """
 
 import functools
 from typing import Any, NamedTuple
 
-from ...arithmetic import ceil_div
+from ...arithmetic import ceil_div, round_up
 from ...backends import Array
 from ...dtypes import F32, I32, U32, DType
 from ...kernel import Buffer, Kernel, Scalar
@@ -21,7 +21,7 @@ _THREADS = 256
 _ROW_THREADS = {"cuda": 512, "wgpu": 256}
 # The tokens of a block in the kernels that spread a row over the device.
 _SPAN = {"cuda": 2048, "wgpu": 8192}
-# What `cut` leaves for a row: its peak, its floor, and the kept mass or the one kept token.
+# What `cut` leaves for a row: its max, its cutoff, and the kept mass or the one kept token.
 CUT_WORDS = 4
 
 
@@ -56,8 +56,8 @@ def kernels(backend: str, dtype: DType, in_quads: bool, from_probs: bool) -> Ker
 
 
 def summary_shape(batch: int, vocabulary: int) -> tuple[int, int, int]:
-    """Room for each group's peak and mass. A row has a multiple of four groups, which share a Philox counter."""
-    return batch, ceil_div(vocabulary, 4 * GROUP) * 4, 2
+    """The scratch for each group's max and mass. A row has a multiple of four groups, which share a Philox counter."""
+    return batch, round_up(ceil_div(vocabulary, GROUP), 4), 2
 
 
 class _Launcher:
@@ -77,10 +77,10 @@ class _Launcher:
             "joint": int(joint),
         }
 
-    def launch(self, kernel: Kernel, part: slice, blocks_a_row: int, **own: Array) -> None:
+    def launch(self, kernel: Kernel, part: slice, blocks_per_row: int, **own: Array) -> None:
         count = part.stop - part.start
         arrays = {name: array[part] for name, array in dict(own, logits=self.logits, summary=self.summary).items()}
-        self.call.launch(kernel, count * blocks_a_row, first_row=part.start, row_count=count, **arrays, **self.values)
+        self.call.launch(kernel, count * blocks_per_row, first_row=part.start, row_count=count, **arrays, **self.values)
 
 
 def record_sample(call: Call, logits: Array, chosen: Settings, joint: bool, from_probs: bool, out: Any) -> Array:

@@ -16,56 +16,56 @@ def _tiles(rows: int, vocabulary: int) -> Iterator[slice]:
     return (slice(first, first + height) for first in range(0, rows, height))
 
 
-def _kept_weights(
+def _kept_probs(
     tile: HostArray, columns: dict[str, HostArray], valid: HostArray, part: slice, joint: bool, from_probs: bool
 ) -> HostArray:
-    """Each token's weight beside the likeliest one's; 0 if a filter removes it or its row is bad."""
+    """Each token's probability relative to the likeliest one's; 0 if a filter removes it or its row is bad."""
     values, vocabulary = tile.astype(F32), tile.shape[1]
     temperature, top_k, top_p, min_p = (columns[name][part, None] for name in FILTERS)
-    peak, impossible = values.max(axis=1, keepdims=True), 0 if from_probs else -np.inf
-    good = valid[part, None] & (values.min(axis=1, keepdims=True) >= impossible) & (peak > impossible)
+    row_max, impossible = values.max(axis=1, keepdims=True), 0 if from_probs else -np.inf
+    good = valid[part, None] & (values.min(axis=1, keepdims=True) >= impossible) & (row_max > impossible)
     greedy = (temperature == 0) | (top_k == 1)
-    weights = np.arange(vocabulary) == values.argmax(axis=1, keepdims=True)
+    rel_probs = np.arange(vocabulary) == values.argmax(axis=1, keepdims=True)
     if greedy.all():
-        return np.asarray(weights & good, F32)
+        return np.asarray(rel_probs & good, F32)
 
-    def weigh(x: HostArray) -> HostArray:
+    def relative(x: HostArray) -> HostArray:
         return np.where(
-            x == peak, 1, (x / peak) ** (1 / temperature) if from_probs else np.exp((x - peak) / temperature)
+            x == row_max, 1, (x / row_max) ** (1 / temperature) if from_probs else np.exp((x - row_max) / temperature)
         )
 
-    floor = np.full_like(peak, -np.inf)
+    cutoff = np.full_like(row_max, -np.inf)
     with np.errstate(all="ignore"):
         if (top_k > 0).any() or (top_p < 1).any():
             ranked = np.sort(values, axis=1)[:, ::-1]
-            floor = np.take_along_axis(ranked, np.where(top_k > 0, top_k.clip(max=vocabulary), vocabulary) - 1, 1)
-            mass = np.cumsum(np.where(joint | (ranked >= floor), weigh(ranked), 0), axis=1, dtype=np.float64)
+            cutoff = np.take_along_axis(ranked, np.where(top_k > 0, top_k.clip(max=vocabulary), vocabulary) - 1, 1)
+            mass = np.cumsum(np.where(joint | (ranked >= cutoff), relative(ranked), 0), axis=1, dtype=np.float64)
             last = np.argmax(mass >= top_p * mass[:, -1:], axis=1, keepdims=True)
-            floor = np.where(top_p < 1, np.maximum(floor, np.take_along_axis(ranked, last, 1)), floor)
-        drawn = weigh(values)
-        drawn = np.where((values >= floor) & (drawn >= min_p), drawn, 0)
-    return np.where(good, np.where(greedy, weights, drawn), 0)
+            cutoff = np.where(top_p < 1, np.maximum(cutoff, np.take_along_axis(ranked, last, 1)), cutoff)
+        drawn = relative(values)
+        drawn = np.where((values >= cutoff) & (drawn >= min_p), drawn, 0)
+    return np.where(good, np.where(greedy, rel_probs, drawn), 0)
 
 
-def _race(weights: HostArray, streams: Streams, purpose: Purpose) -> HostArray:
-    entrants = np.count_nonzero(weights, axis=1)
-    scores = weights / streams.exponentials(purpose, weights.shape[1]) if entrants.max() > 1 else weights
-    return np.where(entrants > 0, scores.argmax(axis=1), -1)
+def _gumbel_max(rel_probs: HostArray, streams: Streams, purpose: Purpose) -> HostArray:
+    candidates = np.count_nonzero(rel_probs, axis=1)
+    scores = rel_probs / streams.exponentials(purpose, rel_probs.shape[1]) if candidates.max() > 1 else rel_probs
+    return np.where(candidates > 0, scores.argmax(axis=1), -1)
 
 
 def sample(logits: HostArray, settings: Settings, joint: bool, from_probs: bool, ids: HostArray) -> None:
     columns, valid = on_host(settings, len(logits))
     streams = Streams.of(columns["seed"], columns["step"], len(logits))
     for part in _tiles(*logits.shape):
-        weights = _kept_weights(logits[part], columns, valid, part, joint, from_probs)
-        ids[part] = _race(weights, streams.take(part), Purpose.SAMPLE)
+        rel_probs = _kept_probs(logits[part], columns, valid, part, joint, from_probs)
+        ids[part] = _gumbel_max(rel_probs, streams.take(part), Purpose.SAMPLE)
 
 
 def filter_probs(logits: HostArray, settings: Settings, joint: bool, from_probs: bool, probs: HostArray) -> None:
     columns, valid = on_host(settings, len(logits))
     for part in _tiles(*logits.shape):
-        weights = _kept_weights(logits[part], columns, valid, part, joint, from_probs)
-        probs[part] = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1)
+        rel_probs = _kept_probs(logits[part], columns, valid, part, joint, from_probs)
+        probs[part] = rel_probs / np.maximum(rel_probs.sum(axis=1, keepdims=True), 1)
 
 
 def verify_chain(
@@ -105,8 +105,8 @@ def verify_chain(
         good = valid[part] & ((np.minimum(wanted, offered) >= 0) & (np.maximum(wanted, offered) < np.inf)).all(axis=1)
         wanted[~good] = offered[~good] = 0
         residual = np.maximum(wanted - offered, 0)
-        weights = np.where(residual.any(axis=1, keepdims=True), residual, wanted)
-        ids[batch, at] = _race(weights, streams.take(part), Purpose.RESIDUAL)
+        rel_probs = np.where(residual.any(axis=1, keepdims=True), residual, wanted)
+        ids[batch, at] = _gumbel_max(rel_probs, streams.take(part), Purpose.RESIDUAL)
 
 
 def apply_penalties(

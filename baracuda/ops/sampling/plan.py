@@ -145,7 +145,7 @@ class VerifyPlan(_RowPlan):
         if self.device.backend != "cpu":
             # Greedy drafts take the kernels of the target's dtype.
             kernels = [verify.residual_kernel(self._dtype, draft) for draft in {self._dtype, self._draft_dtype}]
-            self._prepare([*kernels, verify.emit_kernel()], verify.heats_shape(self._max_rows, self._vocabulary))
+            self._prepare([*kernels, verify.emit_kernel()], verify.partials_shape(self._max_rows, self._vocabulary))
 
     def can_implement(self, draft_probs: Any, draft_ids: Any, target_probs: Any) -> bool:
         return self._accepts(verify.Chain(target_probs, draft_probs, draft_ids, None, 0, 0), (None, None))

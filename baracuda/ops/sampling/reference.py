@@ -28,8 +28,8 @@ def filter_probs(
     given = ((temperature, 1.0), (top_k, 0), (top_p, 1.0), (min_p, 0.0))
     settings = [np.broadcast_to(off if value is None else plain(value), len(rows)) for value, off in given]
     result = np.zeros(rows.shape)
-    for index, (row, t, k, p, least) in enumerate(zip(rows, *settings, strict=True)):
-        result[index] = _filter_row(row, float(t), int(k), float(p), float(least), joint, from_probs)
+    for index, (row, t, k, p, min_prob) in enumerate(zip(rows, *settings, strict=True)):
+        result[index] = _filter_row(row, float(t), int(k), float(p), float(min_prob), joint, from_probs)
     return result
 
 

@@ -44,5 +44,5 @@ def row_ranges(call: Call, *arrays: Array) -> Iterator[slice]:
     """The batch in parts, none of which spans more of these arrays than the device can bind."""
     rows = len(arrays[0])
     row_bytes = max(max(abs(array.strides[0]) * array.dtype.itemsize, array[:1].span()[1]) for array in arrays)
-    most = max(1, (call.limits.binding_bytes - _BINDING_SLACK) // max(1, row_bytes))
-    return (slice(first, min(first + most, rows)) for first in range(0, rows, most))
+    max_rows = max(1, (call.limits.binding_bytes - _BINDING_SLACK) // max(1, row_bytes))
+    return (slice(first, min(first + max_rows, rows)) for first in range(0, rows, max_rows))

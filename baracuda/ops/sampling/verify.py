@@ -14,10 +14,10 @@ from .settings import RANDOMNESS
 
 MAX_DRAFTS = 1024
 _THREADS = 256
-# The tokens that one block races.
+# The tokens of one block.
 _SPAN = 4096
 # What a block leaves: its two winners with their scores, the accepted drafts, and whether it met a bad value.
-_HEAT_WORDS = 6
+_PARTIAL_WORDS = 6
 _SIZES = [Scalar(name) for name in ("row_count", "drafts", "spans")]
 
 
@@ -38,7 +38,7 @@ def residual_kernel(target: DType, draft: DType) -> Kernel:
         Buffer("target_probs", target),
         Buffer("draft_probs", draft),
         *(Buffer(name, dtype) for name, dtype in (("draft_ids", I32), ("uniforms", F32))),
-        Buffer("heats", U32, write=True),
+        Buffer("partials", U32, write=True),
         *settings.arguments(*RANDOMNESS),
         *(Scalar(f"{name}_{axis}_stride", "index") for name in ("target", "draft") for axis in ("row", "place")),
         *(Scalar(name) for name in ("first_row", "vocabulary", "has_draft_probs", "has_uniforms")),
@@ -50,11 +50,11 @@ def residual_kernel(target: DType, draft: DType) -> Kernel:
 @functools.cache
 def emit_kernel() -> Kernel:
     results = (Buffer(name, I32, write=True) for name in ("ids", "accepted"))
-    return Kernel("sampling/emit", [Buffer("heats", U32), Buffer("draft_ids", I32), *results, *_SIZES], threads=32)
+    return Kernel("sampling/emit", [Buffer("partials", U32), Buffer("draft_ids", I32), *results, *_SIZES], threads=32)
 
 
-def heats_shape(batch: int, vocabulary: int) -> tuple[int, int, int]:
-    return batch, ceil_div(vocabulary, _SPAN), _HEAT_WORDS
+def partials_shape(batch: int, vocabulary: int) -> tuple[int, int, int]:
+    return batch, ceil_div(vocabulary, _SPAN), _PARTIAL_WORDS
 
 
 def _uniforms(call: Call, given: Any, shape: tuple[int, int]) -> Array:
@@ -85,7 +85,7 @@ def record(call: Call, chain: Chain, ids_out: Any, accepted_out: Any) -> tuple[A
         raise call.error(f"expected draft_ids [B, n] and target_probs [B, n + 1, V], got {found} and {target.shape}")
     if drafts > MAX_DRAFTS:
         raise call.error(f"expected at most {MAX_DRAFTS} drafts a row, got {drafts}")
-    heats = call.scratch(heats_shape(batch, vocabulary), U32)
+    partials = call.scratch(partials_shape(batch, vocabulary), U32)
     if draft is not None:
         if draft.shape != (batch, drafts, vocabulary):
             raise call.error(f"expected draft_probs of shape {(batch, drafts, vocabulary)}, got {draft.shape}")
@@ -103,7 +103,7 @@ def record(call: Call, chain: Chain, ids_out: Any, accepted_out: Any) -> tuple[A
         )
         return ids, accepted
     probs = {"target": target, "draft": draft}
-    values = settings.launch_values(chosen) | {"vocabulary": vocabulary, "drafts": drafts, "spans": heats.shape[1]}
+    values = settings.launch_values(chosen) | {"vocabulary": vocabulary, "drafts": drafts, "spans": partials.shape[1]}
     values |= {"has_draft_probs": int(draft is not None), "has_uniforms": int(uniforms is not None)}
     for name, array in probs.items():
         values[f"{name}_row_stride"], values[f"{name}_place_stride"] = (0, 0) if array is None else array.strides[:2]
@@ -111,7 +111,7 @@ def record(call: Call, chain: Chain, ids_out: Any, accepted_out: Any) -> tuple[A
     inputs = {"target_probs": target, "draft_probs": draft, "draft_ids": draft_ids, "uniforms": uniforms}
     for part in rows.row_ranges(call, *(array for array in probs.values() if array is not None)):
         values |= {name: None if array is None else array[part] for name, array in inputs.items()}
-        values |= {"heats": heats[part], "first_row": part.start, "row_count": part.stop - part.start}
+        values |= {"partials": partials[part], "first_row": part.start, "row_count": part.stop - part.start}
         call.launch(residual, values["row_count"] * values["spans"], **values)
         call.launch(emit_kernel(), values["row_count"], ids=ids[part], accepted=accepted[part], **values)
     return ids, accepted

@@ -33,6 +33,6 @@ def _codes(x: HostArray) -> HostArray:
 
 @np.errstate(invalid="ignore", over="ignore")
 def _softmax(kept: HostArray, summed: HostArray) -> HostArray:
-    largest = kept[:, :1]
-    terms, all_terms = (np.where(a == largest, 1, np.exp(a - largest)) for a in (kept, summed))
-    return np.where(largest == -np.inf, 0, terms / all_terms.sum(axis=1, keepdims=True))
+    row_max = kept[:, :1]
+    numerators, summands = (np.where(a == row_max, 1, np.exp(a - row_max)) for a in (kept, summed))
+    return np.where(row_max == -np.inf, 0, numerators / summands.sum(axis=1, keepdims=True))

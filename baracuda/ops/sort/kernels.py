@@ -37,7 +37,8 @@ def item_words(dtype: DType) -> int:
 
 
 def _shared_bytes(dtype: DType, tile: Tile) -> int:
-    return 4 * item_words(dtype) * tile.size
+    item_bytes = item_words(dtype) * dtypes.U32.itemsize
+    return tile.size * item_bytes
 
 
 def merge_tile(dtype: DType, limits: Limits) -> Tile:

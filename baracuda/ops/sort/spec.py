@@ -6,7 +6,7 @@ from ... import dtypes
 from ...backends import Array
 
 KEY_TYPES = (*dtypes.FLOATS, dtypes.F64, *dtypes.INTEGERS)
-# Positions are int32 in the kernels, with room to round up to a pair of runs.
+# Positions are int32 in the kernels, and must not overflow when rounded up to a pair of runs.
 MAX_WIDTH = 1 << 29
 # Some software adapters stop an invocation after 65,535 loop iterations; a softmax this wide takes half of them.
 MAX_SOFTMAX_WIDTH = 1 << 22
