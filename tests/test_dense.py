@@ -51,3 +51,10 @@ TABLE = np.ones((3, 4), np.float32)
 def test_bad_input_is_refused(device, op, arguments, options, message):
     with pytest.raises(bc.InvalidInput, match=f"{op}: .*{message}"):
         getattr(bc.dense, op)(*arguments, **options, device=device)
+
+
+def test_an_input_that_needs_a_cast_is_cast_before_it_is_read(device):
+    table = np.arange(40, dtype=np.float32).reshape(5, 8)
+    ids, x = device.array(np.int64([3, 1])), np.ones((2, 1, 8), np.float32)
+    np.testing.assert_array_equal(bc.dense.embedding(ids, device.array(table)), table[[3, 1]])
+    np.testing.assert_allclose(bc.dense.rope(device.array(x), ids, table), bc.reference.rope(x, [3, 1], table))

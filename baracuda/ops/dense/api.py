@@ -1,6 +1,7 @@
 """Embedding, RMSNorm, RoPE, the SiLU gate and casts. Arithmetic is f32 whatever the storage type."""
 
 import math
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -30,7 +31,7 @@ def embedding(ids: Any, table: Any, *, out: Any = None, device: Any = None, stre
     ids = call.indices("ids", ids, 0, vocabulary)
     result = call.output("out", out, (*ids.shape, width), dtype, _layout(ids.ndim + 1))
     if call.on_cpu:
-        host.embedding(ids.host, [block.host for block in blocks], result.host)
+        call.launches.append(partial(host.embedding, ids.host, [block.host for block in blocks], result.host))
     elif result.size:
         rows, first = kernels.Rows(call.limits.backend, dtype, width), 0
         values = dict(kernels.addressing(out=result), ids=ids, vocabulary=vocabulary)
@@ -72,7 +73,8 @@ def rms_norm(
             raise call.error(f"expected residual of shape {x.shape}, got {residual.shape}")
     result = call.output("out", out, x.shape, x.dtype, _layout(x.ndim))
     if call.on_cpu:
-        host.rms_norm(x.host, weight.host, float(eps), None if residual is None else residual.host, result.host)
+        summed = None if residual is None else residual.host
+        call.launches.append(partial(host.rms_norm, x.host, weight.host, float(eps), summed, result.host))
     elif x.size:
         kernel = kernels.rms_norm(kernels.Rows(call.limits.backend, x.dtype, width), weight.dtype, residual is not None)
         call.launch(kernel, x.size // width, **kernels.addressing(**arrays, out=result), weight=weight, eps=float(eps))
@@ -107,7 +109,7 @@ def rope(x: Any, positions: Any, table: Any, *, out: Any = None, device: Any = N
     positions = call.indices("positions", positions, 0, len(table), (tokens,))
     result = call.output("out", out, x.shape, x.dtype, "rows")
     if call.on_cpu:
-        host.rope(x.host, positions.host, table.host, result.host)
+        call.launches.append(partial(host.rope, x.host, positions.host, table.host, result.host))
     elif x.size:
         half = kernels.Rows(call.limits.backend, x.dtype, width // 2)
         values = dict(kernels.addressing(x=x, out=result), positions=positions, table=table, length=len(table))
@@ -123,7 +125,7 @@ def silu_gate(gate: Any, up: Any, *, out: Any = None, device: Any = None, stream
         raise call.error(f"expected up of gate's shape and dtype, got {up} and {gate}")
     result = call.output("out", out, gate.shape, gate.dtype, _layout(gate.ndim))
     if call.on_cpu:
-        host.silu_gate(gate.host, up.host, result.host)
+        call.launches.append(partial(host.silu_gate, gate.host, up.host, result.host))
     elif gate.size:
         rows = kernels.Rows(call.limits.backend, gate.dtype, gate.shape[-1])
         values = kernels.addressing(gate=gate, up=up, out=result)

@@ -1,8 +1,12 @@
-"""The dense ops for the cpu device, in f32 NumPy."""
+"""The dense ops for the cpu device, in f32 NumPy. For one token their cost is the number of NumPy calls."""
 
 import numpy as np
 
 from ...dtypes import F32, HostArray
+
+
+def _wide(x: HostArray) -> HostArray:
+    return x.astype(F32, copy=False)
 
 
 def embedding(ids: HostArray, blocks: list[HostArray], out: HostArray) -> None:
@@ -15,25 +19,29 @@ def embedding(ids: HostArray, blocks: list[HostArray], out: HostArray) -> None:
 
 
 def rms_norm(x: HostArray, weight: HostArray, eps: float, residual: HostArray | None, out: HostArray) -> None:
-    if residual is not None:
-        residual[...] = residual.astype(F32) + x.astype(F32)
-        x = residual
-    wide = x.astype(F32)
-    mean_square = np.square(wide).sum(axis=-1, keepdims=True) / np.float32(x.shape[-1])
-    out[...] = wide / np.sqrt(mean_square + np.float32(eps)) * weight.astype(F32)
+    wide = _wide(x if residual is None else np.add(residual, x, out=residual))
+    mean_square = np.add.reduce(wide * wide, axis=-1, keepdims=True) / x.shape[-1]
+    np.multiply(wide / np.sqrt(mean_square + eps), _wide(weight), out=out, casting="unsafe")
 
 
 def rope(x: HostArray, positions: HostArray, table: HostArray, out: HostArray) -> None:
+    known = positions.view(np.uint32) < len(table)
+    if known.all():
+        out[...] = _rotated(_wide(x), table[positions])
+    else:
+        wide = x.astype(F32)
+        wide[known] = _rotated(wide[known], table[positions[known]])
+        out[...] = wide
+
+
+def _rotated(x: HostArray, rows: HostArray) -> HostArray:
     half = x.shape[-1] // 2
-    known = (positions >= 0) & (positions < len(table))
-    wide = x.astype(F32)
-    rows, low, high = table[positions[known]][:, None], wide[known, :, :half], wide[known, :, half:]
-    cos, sin = rows[..., :half], rows[..., half:]
-    wide[known] = np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
-    out[...] = wide
+    low, high, cos, sin = x[..., :half], x[..., half:], rows[:, None, :half], rows[:, None, half:]
+    return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
 
 def silu_gate(gate: HostArray, up: HostArray, out: HostArray) -> None:
-    wide = gate.astype(F32)
-    decay = np.exp(-np.abs(wide))
-    out[...] = wide * (np.where(wide < 0, decay, np.float32(1)) / (1 + decay)) * up.astype(F32)
+    wide = _wide(gate)
+    # Neither exponent is positive, so nothing overflows.
+    sigmoid = np.exp(np.minimum(wide, 0)) / (1 + np.exp(-np.abs(wide)))
+    np.multiply(wide * sigmoid, _wide(up), out=out, casting="unsafe")

@@ -6,23 +6,28 @@ from ... import dtypes
 from ...dtypes import HostArray
 from ...layouts import Int32s
 
-_LARGEST = {dtypes.E4M3: 448, dtypes.E5M2: 57344}
+_FP8_MAX = {dtypes.E4M3: 448, dtypes.E5M2: 57344}
 _TILE_BYTES = 16 << 20
 
 
 def append(rows: HostArray, pages: HostArray, slots: HostArray, scale: HostArray) -> None:
     """`pages` are NHD. `scale` receives INT8's scales, or holds FP8's divisors."""
     valid = (slots >= 0) & (slots < pages.shape[0] * pages.shape[1])
-    at = np.divmod(slots[valid], pages.shape[1])
-    values = rows[valid].astype(np.float32)
+    if not valid.all():
+        slots, rows = slots[valid], rows[valid]
+    at = np.divmod(slots, pages.shape[1])
+    if rows.dtype == pages.dtype and pages.dtype in dtypes.FLOATS:
+        pages[at] = rows
+        return
+    values = rows.astype(np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         if pages.dtype == dtypes.I8:
-            largest = np.abs(values).max(axis=-1)
-            steps = np.where(np.isfinite(largest), np.maximum(largest, 1e-8) / 127, np.nan).astype(dtypes.BF16)
+            amax = np.abs(values).max(axis=-1)
+            steps = np.where(np.isfinite(amax), np.maximum(amax, 1e-8) / 127, np.nan).astype(dtypes.BF16)
             scale[at] = steps
             values = np.nan_to_num(np.rint(values / steps.astype(np.float32)[..., None])).clip(-127, 127)
         elif pages.dtype in dtypes.QUANTIZED:
-            limit = _LARGEST[pages.dtype]
+            limit = _FP8_MAX[pages.dtype]
             values = (values / scale[..., None]).clip(-limit, limit)
         pages[at] = values.astype(pages.dtype)
 
