@@ -16,16 +16,26 @@ def _tiles(rows: int, vocabulary: int) -> Iterator[slice]:
     return (slice(first, first + height) for first in range(0, rows, height))
 
 
+def _is_greedy(temperature: HostArray, top_k: HostArray) -> HostArray:
+    return np.logical_or(temperature == 0, top_k == 1)
+
+
+def _argmax(values: HostArray, from_probs: bool) -> HostArray:
+    """The first of each row's largest values, or -1 for a row with a bad value or no possible token."""
+    impossible = 0 if from_probs else -np.inf
+    good = (values.min(axis=1) >= impossible) & (values.max(axis=1) > impossible)
+    return np.where(good, values.argmax(axis=1), -1)
+
+
 def _kept_probs(
     tile: HostArray, columns: dict[str, HostArray], valid: HostArray, part: slice, joint: bool, from_probs: bool
 ) -> HostArray:
     """Each token's probability relative to the likeliest one's; 0 if a filter removes it or its row is bad."""
     values, vocabulary = tile.astype(F32), tile.shape[1]
     temperature, top_k, top_p, min_p = (columns[name][part, None] for name in FILTERS)
-    row_max, impossible = values.max(axis=1, keepdims=True), 0 if from_probs else -np.inf
-    good = valid[part, None] & (values.min(axis=1, keepdims=True) >= impossible) & (row_max > impossible)
-    greedy = (temperature == 0) | (top_k == 1)
-    rel_probs = np.arange(vocabulary) == values.argmax(axis=1, keepdims=True)
+    row_max, best = values.max(axis=1, keepdims=True), _argmax(values, from_probs)[:, None]
+    good, greedy = valid[part, None] & (best >= 0), _is_greedy(temperature, top_k)
+    rel_probs = np.arange(vocabulary) == best
     if greedy.all():
         return np.asarray(rel_probs & good, F32)
 
@@ -55,6 +65,10 @@ def _gumbel_max(rel_probs: HostArray, streams: Streams, purpose: Purpose) -> Hos
 
 def sample(logits: HostArray, settings: Settings, joint: bool, from_probs: bool, ids: HostArray) -> None:
     columns, valid = on_host(settings, len(logits))
+    if _is_greedy(columns["temperature"], columns["top_k"]).all():
+        for part in _tiles(*logits.shape):
+            ids[part] = np.where(valid[part], _argmax(logits[part].astype(F32, copy=False), from_probs), -1)
+        return
     streams = Streams.of(columns["seed"], columns["step"], len(logits))
     for part in _tiles(*logits.shape):
         rel_probs = _kept_probs(logits[part], columns, valid, part, joint, from_probs)
