@@ -29,6 +29,7 @@ def _append(
     rng = np.random.default_rng(0)
     tokens, num_pages = 37, 48 // page_size + 1
     slots = rng.permutation(num_pages * page_size)[:tokens]
+    skipped = int(slots[17])
     slots[[5, 11, 17]] = -1, num_pages * page_size, -(2**31)  # a kernel skips device slots that are out of range
     fused = _rows(rng, (tokens, heads, sum(dims)), row_type)
     shape = (num_pages, page_size, heads) if layout == "NHD" else (num_pages, heads, page_size)
@@ -44,7 +45,10 @@ def _append(
     got: dict[str, Any] = {name: device.array(array) for name, array in exact.items()}
     on_device = device.array(fused)
     in_range = np.where((slots >= 0) & (slots < num_pages * page_size), slots, -1)
-    given = in_range if device.backend == "cpu" else device.array(slots)
+    if layout == "NHD":
+        slots[17] = 2**32 + skipped  # its low word is a slot that nothing writes
+    stored = np.concatenate([[0], slots]).astype(np.int64 if layout == "NHD" else np.int32)
+    given = in_range if device.backend == "cpu" else device.array(stored)[1:]
     append_kv(on_device[..., : dims[0]], on_device[..., dims[0] :], slots=given, layout=layout, **got, **divisors)
     reference.append_kv(fused[..., : dims[0]], fused[..., dims[0] :], slots=slots, layout=layout, **exact, **divisors)
     for name, array in exact.items():

@@ -63,7 +63,7 @@ def record_append(
     v_scale: Any,
 ) -> None:
     """Adds an append to pages that match `spec`. Host `slots` must have been validated."""
-    slots = call.values("slots", slots, dtypes.I32)
+    slots = _place_slots(call, call.view("slots", slots))
     if slots.ndim != 1:
         raise call.error(f"expected 1-D slots, got shape {slots.shape}")
     k, v = call.view("k", k), call.view("v", v)
@@ -82,6 +82,14 @@ def record_append(
     if not call.on_cpu:
         kernel, grid, values = append_launch(spec, slots, sides)
         call.launch(kernel, grid, **values)
+
+
+def _place_slots(call: Call, slots: Array) -> Array:
+    """CUDA reads int32 and int64 device slots where they lie, which saves each layer the launch of a cast."""
+    in_place = call.limits.backend == "cuda" and not call.is_host_value(slots) and slots.is_contiguous
+    if in_place and slots.dtype in (dtypes.I32, dtypes.I64):
+        return call.input("slots", slots, layout="any")
+    return call.values("slots", slots, dtypes.I32)
 
 
 def _layout(array: Array) -> Layout:

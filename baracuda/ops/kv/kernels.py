@@ -28,8 +28,8 @@ def _lanes(*dims: int) -> int:
 
 
 @functools.cache
-def append_kernel(row_type: DType, page_type: DType, head_dim: int, v_head_dim: int) -> Kernel:
-    arguments: list[Buffer | Scalar] = [Buffer("slots", dtypes.I32)]
+def append_kernel(row_type: DType, page_type: DType, head_dim: int, v_head_dim: int, slot_type: DType) -> Kernel:
+    arguments: list[Buffer | Scalar] = [Buffer("slots", slot_type)]
     for side in "kv":
         arguments += [
             Buffer(side, row_type, word=_chunk_word(row_type)),
@@ -47,6 +47,8 @@ def append_kernel(row_type: DType, page_type: DType, head_dim: int, v_head_dim: 
         "kv/append",
         arguments,
         threads=_THREADS,
+        overlaps_previous=True,
+        slot_type=slot_type,
         row_type=row_type,
         page_type=page_type,
         lanes=_lanes(head_dim, v_head_dim),
@@ -66,7 +68,7 @@ def append_launch(spec: PoolSpec, slots: Array, sides: dict[str, tuple[Array, Ar
             values |= _strided(f"{side}_scale", scale, "page", "token", "head") | {f"{side}_divisor": 0.0}
         else:
             values |= {f"{side}_scale": None, f"{side}_divisor": scale}
-    kernel = append_kernel(sides["k"][0].dtype, spec.kv_dtype, spec.head_dim, spec.v_head_dim)
+    kernel = append_kernel(sides["k"][0].dtype, spec.kv_dtype, spec.head_dim, spec.v_head_dim, slots.dtype)
     return kernel, ceil_div(num_rows * _lanes(spec.head_dim, spec.v_head_dim), _THREADS), values
 
 

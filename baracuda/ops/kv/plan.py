@@ -61,7 +61,8 @@ class AppendPlan(Plan):
         self._own(self._slots)
         self.update(slots)
         on_cpu = self.device.backend == "cpu"
-        self._kernels = [] if on_cpu else [append_kernel(self._dtype, spec.kv_dtype, spec.head_dim, spec.v_head_dim)]
+        dims = spec.head_dim, spec.v_head_dim
+        self._kernels = [] if on_cpu else [append_kernel(self._dtype, spec.kv_dtype, *dims, dtypes.I32)]
         compile_all(self.device, self._kernels)
 
     @property
