@@ -60,7 +60,7 @@ class Sequences:
 
     @property
     def side_by_side(self) -> int:
-        """How many of the longest sequence the work comes to. For lengths on the device, the least that it may be."""
+        """The total length over the maximum length. For lengths on the device, 1."""
         return max(1, sum(self.lengths or ()) // max(self.max_length, 1))
 
     def view(self, array: Array) -> Array:

@@ -1,8 +1,8 @@
 """The sampler's random numbers in NumPy. The templates in `shaders/*/sampling/random` give the same bits.
 
-A draw is a race: token i arrives at time E_i / weight_i, with independent E_i ~ Exp(1), and the first to arrive wins
-(this is Gumbel-max). The E_i are made a group at a time, the smallest first, so a kernel can rule a whole group out
-from that one number and the group's largest weight.
+A draw is Gumbel-max, as a race: token i arrives at time E_i / p_i, with independent E_i ~ Exp(1), and the first to
+arrive wins. The E_i are made a group at a time, the smallest first, so a kernel can rule a whole group out
+from that one number and the group's largest probability.
 """
 
 from enum import IntEnum
