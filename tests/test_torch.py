@@ -113,6 +113,32 @@ def test_unseeded_draws_differ_and_follow_torchs_seed(place):
     assert not torch.equal(*first) and not torch.equal(first[0], second[0])
 
 
+@pytest.mark.parametrize("compile_first", [False, True])
+def test_inputs_may_require_grad_and_only_a_backward_pass_fails(compile_first, monkeypatch):
+    monkeypatch.setenv("BARACUDA_DEVICE", "cpu")
+    (x, k, v), layer, sinks = paged_inputs("cpu"), torch.nn.Linear(64, 64), torch.nn.Parameter(torch.randn(4))
+    pages, lengths, slots = (torch.tensor(values) for values in (PAGES, [20, 3], [35, 2]))
+    plan = ops.AttentionPlan(bc.PageTable(PAGES, [20, 3], 8), **SHAPE, dtype=x.dtype)
+
+    def step(k, v):
+        q = layer(x)
+        ops.append_kv(q[:, :2], q[:, 2:], k, v, slots)
+        dense = ops.attention(q, k[0], v[0], sinks=sinks, return_lse=True)
+        ragged = ops.ragged_attention(q, k[1], v[1], [1, 1], [3, 5], return_lse=True)
+        paged = ops.paged_attention(q, k, v, pages, lengths)
+        out = ops.merge_state(*dense, *ragged)[0] + paged + plan.run(q, k, v, sinks=sinks)
+        probs = out.softmax(-1)
+        tokens = ops.sample(out[0], seed=1), ops.sample_probs(probs[0], seed=1)
+        return out, *tokens, *ops.verify_chain(None, pages, probs, seed=1)
+
+    with torch.no_grad():
+        want = step(k.clone(), v.clone())
+    got = (compiled(step, "cpu") if compile_first else step)(k.clone(), v.clone())
+    assert_close(got, want, 0)
+    with pytest.raises(bc.Unsupported, match="no backward pass"):
+        got[0].sum().backward()
+
+
 def test_the_ops_describe_their_results_truly(monkeypatch):
     monkeypatch.setenv("BARACUDA_DEVICE", "cpu")
     (q, k, v), logits, library = paged_inputs("cpu"), torch.randn(2, 3, 50), torch.ops.baracuda

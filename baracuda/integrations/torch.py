@@ -3,6 +3,7 @@
 Each function has the meaning of its namesake in `baracuda`, on tensors. None has a gradient.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -25,6 +26,30 @@ __all__ = [
     "sample_probs",
     "verify_chain",
 ]
+
+
+class _NoGradient(bc.Unsupported, RuntimeError):
+    """Also a RuntimeError, as torch's own refusals of a backward pass are."""
+
+
+@torch.library.custom_op("baracuda::refuse_gradient", mutates_args=())
+def _refuse_gradient(op: str, output_gradients: list[Tensor]) -> Tensor:
+    """An op, because a compiler traces the backward pass ahead of time: this raises only when that pass runs."""
+    raise _NoGradient(f"{op}: there is no backward pass, so autograd cannot go through it")
+
+
+_refuse_gradient.register_fake(lambda op, output_gradients: output_gradients[0].new_empty(()))
+
+
+def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.forms = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) and x.requires_grad else None for x in inputs]
+
+
+def _backward(op: str, ctx: Any, output_gradients: list[Tensor]) -> tuple[Any, ...]:
+    refusal = _refuse_gradient(op, output_gradients)
+    # The forms go on to the options that the call left out.
+    forms = ctx.forms[: len(ctx.needs_input_grad)]
+    return tuple(form and refusal.to(form[2], form[1]).expand(form[0]) for form in forms)
 
 
 class _Op:
@@ -64,6 +89,8 @@ class _Op:
         schema = f"({arguments}, {optional}) -> {'()' if mutates else 'Tensor[]'}"
         definition = torch.library.custom_op(f"baracuda::{name}", adapted(run), mutates_args=mutates, schema=schema)
         definition.register_fake(adapted(shapes))
+        if not mutates:
+            definition.register_autograd(functools.partial(_backward, name), setup_context=_note_inputs)
         self._overload = getattr(torch.ops.baracuda, name).default
 
     def apply(self, *arguments: Any, **options: Any) -> Any:
