@@ -97,6 +97,32 @@ def test_an_encoder_sees_both_ways(with_padding, device, place):
     assert_close(*both(model, device, lambda: model(ids, mask if with_padding else None).last_hidden_state), 2e-4)
 
 
+@pytest.mark.parametrize("with_padding", [False, True])
+@pytest.mark.parametrize("kind", ["splinter", "pegasus_x", "nllb-moe"])
+def test_models_whose_causal_flags_are_unchecked_match_eager(kind, with_padding):
+    stacks = {"layers": 1, "attention_heads": 4, "ffn_dim": 32}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in stacks.items()}
+    model = build(kind, loader=transformers.AutoModel, **sizes, init_std=0.2, block_size=4, num_experts=2)
+    ids, mask = padded("cpu", "right")
+    inputs = {"decoder_input_ids": ids[:, :5]} if model.config.is_encoder_decoder else {}
+    assert_close(*both(model, "cpu", lambda: model(ids, mask if with_padding else None, **inputs)[0]), 2e-4)
+
+
+def test_a_decoder_that_makes_no_mask_of_its_own_needs_the_callers():
+    config = transformers.MoshiConfig(**SIZES, ffn_dim=32)
+    model, (ids, mask) = transformers.MoshiModel(config).eval(), padded("cpu")
+    model.set_attn_implementation("eager")
+    assert_close(*both(model, "cpu", lambda: model(ids, mask.fill_(1))[0]), 2e-4)
+    with pytest.raises(bc.Unsupported, match="attention_mask"):
+        model(ids)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neo", "gptj", "falcon"])
+def test_a_model_with_a_table_of_attention_classes_is_refused_as_it_is_built(kind):
+    with torch.device("meta"), pytest.raises(bc.Unsupported, match=kind):
+        transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind), attn_implementation=register())
+
+
 def test_autocast(device, place):
     model, (ids, _) = build("llama", place, initializer_range=0.05), padded(place)
     with torch.autocast(place, torch.bfloat16):
@@ -118,6 +144,7 @@ def test_what_cannot_be_served_is_refused():
     for reason, run in {
         "backward": lambda: model(ids, labels=ids).loss.backward(),
         "bias": lambda: model(ids, attention_mask=torch.rand(3, 1, 12, 12)),
+        "each head": lambda: model(ids, attention_mask=torch.rand(3, 4, 12, 12) < 0.5),
         "output_attentions": lambda: model(ids, output_attentions=True),
         "dropout": lambda: model.train()(ids),
         "bloom": lambda: transformers.AutoModel.from_config(bloom, attn_implementation="baracuda")(ids),

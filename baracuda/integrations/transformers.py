@@ -1,13 +1,14 @@
 """baracuda as an attention implementation of Hugging Face transformers."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import torch
 import transformers
 from torch import Tensor
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 import baracuda as bc
 
@@ -21,6 +22,8 @@ __all__ = ["register"]
 _OP = "transformers attention"
 # What models pass that changes the result, and that the kernels have no form for.
 _LACKING = ("position_bias", "head_mask", "indices", "block_indices", "cache")
+# Decoders that make no causal mask unless the caller gives one. Eager attention then looks ahead, and sdpa does not.
+_NEEDING_A_MASK = ("moshi", "moshi_depth", "kyutai_speech_to_text")
 
 
 def register(name: str = "baracuda", *, device: Any = "wgpu") -> str:
@@ -31,14 +34,39 @@ def register(name: str = "baracuda", *, device: Any = "wgpu") -> str:
     # Masks are read back to plan from, which no compiler can trace.
     transformers.AttentionInterface.register(name, torch.compiler.disable(functools.partial(_attention, device)))
     transformers.AttentionMaskInterface.register(name, torch.compiler.disable(_make_mask))
+    _refuse_in_class_tables(name)
     return name
 
 
+@functools.cache
+def _refuse_in_class_tables(name: str) -> None:
+    """Older models look the name up in a table of their own attention classes, and would raise a bare KeyError.
+
+    Their modules are imported on demand, so the tables are reached when transformers checks the name for a model.
+    """
+    check = transformers.PreTrainedModel.get_correct_attn_implementation
+
+    @functools.wraps(check)
+    def checked(model: Any, *arguments: Any, **options: Any) -> str:
+        chosen = check(model, *arguments, **options)
+        for module in map(inspect.getmodule, type(model).__mro__ if chosen == name else ()):
+            for table_name, table in getattr(module, "__dict__", {}).items():
+                if table_name.endswith("_ATTENTION_CLASSES"):
+                    table.setdefault(name, _refuse_own_attention)
+        return chosen
+
+    transformers.PreTrainedModel.get_correct_attn_implementation = checked  # type: ignore[method-assign,assignment]
+
+
+def _refuse_own_attention(config: Any, *_: Any, **__: Any) -> NoReturn:
+    raise bc.Unsupported(f"{_OP}: {config.model_type} models have attention code that cannot be replaced")
+
+
 def _make_mask(*, config: Any = None, **arguments: Any) -> Tensor | None:
-    """sdpa's booleans [B, 1, queries, keys], or None for no padding, with a place for their block masks."""
+    """[B, 1, queries, keys] or None, in the form that the model expects, with a place for its block masks."""
     if not _uses_attention_interface(config.__class__):
-        raise bc.Unsupported(f"{_OP}: {config.model_type} models have attention code that cannot be replaced")
-    mask = sdpa_mask(config=config, **arguments)
+        _refuse_own_attention(config)
+    mask = (sdpa_mask if _follows_sdpa(config.__class__) else eager_mask)(config=config, **arguments)
     if mask is not None:
         mask.baracuda_masks = {}
     return mask
@@ -46,9 +74,28 @@ def _make_mask(*, config: Any = None, **arguments: Any) -> Tensor | None:
 
 @functools.cache
 def _uses_attention_interface(config_class: Any) -> bool:
-    """Other models would accept our name, run their own attention, and misread our mask in silence."""
+    """Other models would accept our name and run their own attention."""
     model_class = transformers.MODEL_MAPPING.get(config_class, None)
     return not isinstance(model_class, type) or bool(model_class._can_set_attn_implementation())  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _follows_sdpa(config_class: type) -> bool:
+    """Whether the config's models take boolean masks, and have an `is_causal` that can stand for a missing one.
+
+    That spares a long prompt its n x n mask. Other models' flags were never checked, so they get eager's masks.
+    """
+    if getattr(config_class, "model_type", None) in _NEEDING_A_MASK:
+        return False
+    package = config_class.__module__.rpartition(".")[0]
+    models = [m for m in _subclasses(transformers.PreTrainedModel) if m.__module__.rpartition(".")[0] == package]
+    return bool(models) and all(model._supports_sdpa and model._can_set_attn_implementation() for model in models)
+
+
+def _subclasses(base: type) -> Iterator[Any]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
 
 
 def _attention(
@@ -75,8 +122,7 @@ def _attention(
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
     queries = query.shape[2]
-    causal = attention_mask is None and queries > 1
-    causal = causal and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    causal = attention_mask is None and queries > 1 and _is_causal_unmasked(module, is_causal)
     if causal:  # With no mask the first query is the first key; any further keys are a static cache's empty slots.
         key, value = key[:, :, :queries], value[:, :, :queries]
 
@@ -84,6 +130,14 @@ def _attention(
     options = {"layout": "HND", "scale": scaling, "soft_cap": softcap, "causal": causal, "mask": masks}
     run = functools.partial(bc.attention, device=None if query.is_cuda else host_device, **options)
     return _WithoutGradient.apply(run, query.transpose(1, 2), key, value, s_aux), None
+
+
+def _is_causal_unmasked(module: Any, is_causal: bool | None) -> bool:
+    config = getattr(module, "config", None)
+    if (model_type := getattr(config, "model_type", None)) in _NEEDING_A_MASK:
+        raise bc.Unsupported(f"{_OP}: {model_type} models are not causal without an attention_mask; pass one")
+    flag = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    return bool(flag) and (config is None or _follows_sdpa(config.__class__))
 
 
 class _WithoutGradient(torch.autograd.Function):  # type: ignore[misc]
@@ -108,8 +162,10 @@ def _kept_block_masks(mask: Tensor, *shape: int) -> list[bc.BlockMask]:
 
 def _block_masks(mask: Tensor, batch: int, queries: int, keys: int) -> list[bc.BlockMask]:
     fits = mask.ndim == 4 and mask.shape[0] in (1, batch) and mask.shape[2] in (1, queries) and mask.shape[3] >= keys
-    if not fits or mask.shape[1] != 1:
+    if not fits:
         raise bc.InvalidInput(f"{_OP}: expected a mask of shape {[batch, 1, queries, keys]}, got {list(mask.shape)}")
+    if mask.shape[1] > 1 and not torch.equal(mask[:, 1:], mask[:, :-1]):
+        raise bc.Unsupported(f"{_OP}: a mask for each head is not supported; use attn_implementation='eager'")
     distinct = mask[: 1 if mask.stride(0) == 0 else batch, 0, :, :keys]
     visible = _visible(distinct).expand(-1, queries, -1)
     # Padding, causality and windows leave each query one run of keys, so only its two ends need to be read back.
