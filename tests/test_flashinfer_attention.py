@@ -81,6 +81,73 @@ def alibi(fi, x):
     )
 
 
+def alibi_both_ways(fi, x):
+    slopes = np.array([2**-2, 2**-4, 2**-6, 2**-8, 2**-1, 2**-3])
+    scores = torch.einsum("qhd,khd->hqk", x.q.double(), x.k.double().repeat_interleave(3, 1)).cpu() / DIM**0.5
+    weights = (scores + torch.tensor(slopes[:, None, None] * np.arange(len(x.k)))).softmax(-1)
+    want = torch.einsum("hqk,khd->qhd", weights, x.v.double().repeat_interleave(3, 1).cpu())
+    return fi.single_prefill_with_kv_cache(x.q, x.k, x.v, pos_encoding_mode="ALIBI", backend="fa2"), want
+
+
+def several_queries_a_request(fi, x):
+    wrapper = fi.BatchDecodeWithPagedKVCacheWrapper(x.workspace, use_tensor_cores=True, backend="fa2")
+    wrapper.reset_workspace_buffer(x.workspace, torch.zeros_like(x.workspace[: 8 << 20]))
+    got, want = [], []
+    for n in (1, 3):
+        wrapper.plan(*x.csr, HEADS, KV_HEADS, DIM, PAGE, q_data_type=torch.bfloat16, q_len_per_req=n)
+        got.append(wrapper.run(x.q[: 3 * n], x.cache, q_len_per_req=n))
+        want.append(reference("paged_attention", x.q[: 3 * n], *x.cache.unbind(1), TABLE, [n] * 3, causal=True))
+    return tuple(got), tuple(want)
+
+
+def block_sparse(fi, x, masked=False):
+    """Blocks of 8 x 4. The last row of them is short."""
+    indptr, indices, rows = [0, 3, 4, 6, 8], [5, 0, 17, 2, 2, 9, 1, 3], [0, 0, 0, 1, 2, 2, 3, 3]
+    blocks = (np.random.default_rng(0).random((8, 8, 4)) < 0.6) | (np.arange(4) == 0) | (not masked)
+    visible = np.zeros((4, 8, 18, 4), bool)
+    visible[rows, :, indices] = blocks
+    wrapper = fi.BlockSparseAttentionWrapper(x.workspace, "fa2")
+    options = {"q_data_type": torch.bfloat16, "o_data_type": torch.bfloat16, "sm_scale": 0.1}
+    options["mask"] = torch.tensor(blocks, device=x.q.device) if masked else None
+    wrapper.plan(x.ints(indptr), x.ints(indices), 25, 72, 8, 4, HEADS, KV_HEADS, DIM, **options)
+    mask = bc.BlockMask.from_dense(visible.reshape(32, 72)[:25])
+    want = reference("attention", x.q, x.k, x.v, mask=mask, scale=0.1, return_lse=True)
+    return wrapper.run(x.q, x.k, x.v, return_lse=True), base_two(want)
+
+
+def masked_block_sparse(fi, x):
+    return block_sparse(fi, x, masked=True)
+
+
+def variable_block_sparse(fi, x):
+    listed = np.array([[[1, 0, 1], [0, 1, 0]], [[0, 0, 1], [1, 1, 0]]], bool)
+    heights, widths = [[20, 5], [7, 18]], [[10, 2, 60], [30, 36, 6]]
+    wrapper = fi.VariableBlockSparseAttentionWrapper(x.workspace, "fa2")
+    pattern = torch.tensor(listed, device=x.q.device), x.ints(heights), x.ints(widths)
+    wrapper.plan(*pattern, HEADS, KV_HEADS, DIM, q_data_type=torch.bfloat16)
+    states = []
+    for head, q in enumerate(x.q.chunk(KV_HEADS, 1)):
+        mask = bc.BlockMask.from_dense(listed[head].repeat(heights[head], 0).repeat(widths[head], 1))
+        states.append(base_two(reference("attention", q, x.k[:, [head]], x.v[:, [head]], mask=mask, return_lse=True)))
+    got = wrapper.run(*(part.transpose(0, 1) for part in (x.q, x.k, x.v)), return_lse=True)
+    return got, tuple(np.concatenate(parts, 1).swapaxes(0, 1) for parts in zip(*states, strict=True))
+
+
+def cascade_levels(x):
+    """All share page 4, the first two also page 1, and then each has its pages of TABLE."""
+    shared = [[0, 25], [0, 1], [4], [16]], [[0, 6, 25], [0, 1, 1], [1], [16, 0]]
+    levels = [*([x.ints(part) for part in level] for level in shared), (x.qo_indptr, *x.csr)]
+    table = bc.PageTable([[4, 1, 5, 2, 7], [4, 1, 0], [4, 3, 6]], [69, 48, 35], PAGE)
+    want = reference("paged_attention", x.q, *x.cache.unbind(1), table, Q_LENS, causal=True)
+    return [list(arrays) for arrays in zip(*levels, strict=True)], want
+
+
+def cascade(fi, x):
+    wrapper, (arrays, want) = fi.MultiLevelCascadeAttentionWrapper(3, x.workspace), cascade_levels(x)
+    wrapper.plan(*arrays, HEADS, KV_HEADS, DIM, PAGE, causal=True, q_data_type=torch.bfloat16)
+    return wrapper.run(x.q, x.cache), want
+
+
 def custom_mask(fi, x, packed=False):
     rng = np.random.default_rng(0)
     visible = [rng.random(shape) < 0.6 for shape in zip(Q_LENS, KV_LENS, strict=True)]
@@ -137,7 +204,8 @@ def merges(fi, x):
 
 SCENARIOS = [
     *(paged_decode, fp8_decode, causal_prefill_heads_first, window_and_cap, alibi, custom_mask, packed_mask),
-    *(ragged_prefill, single_prefill, single_decode, append, merges),
+    *(ragged_prefill, single_prefill, single_decode, append, merges, alibi_both_ways, several_queries_a_request),
+    *(block_sparse, masked_block_sparse, variable_block_sparse, cascade),
 ]
 
 
@@ -194,12 +262,11 @@ def test_options_that_are_lacking_raise_by_name(x):
     plan(window_right=0)
     for call, options in {
         partial(shim.BatchDecodeWithPagedKVCacheWrapper, x.workspace): {"backend": "trtllm-gen", "jit_args": ["x"]},
-        plan: {"pos_encoding_mode": "ROPE_LLAMA", "o_data_type": "float16", "seq_lens": x.ints([1, 1, 1])},
+        plan: {"pos_encoding_mode": "ROPE_LLAMA", "o_data_type": "float32", "seq_lens": x.ints([1, 1, 1])},
         partial(decode.run, x.q[:3], x.cache): {"kv_cache_sf": x.k, "window_left": 3},
         partial(prefill.plan, x.qo_indptr, *x.csr, HEADS, KV_HEADS, DIM, PAGE): {
             "prefix_len_ptr": x.qo_indptr,
-            "use_fp16_qk_reduction": True,
-            "pos_encoding_mode": "ALIBI",
+            "token_pos_in_items_len": 4,
         },
         partial(shim.single_prefill_with_kv_cache, x.q, x.k, x.v): {"scale_q": x.q, "o_dtype": torch.float32},
     }.items():
@@ -245,6 +312,53 @@ def test_a_refused_plan_leaves_the_last_one(x):
         plan(*x.csr, q_data_type="bfloat16", window_left=2)
     want = reference("paged_attention", x.q[:3], *x.cache.unbind(1), TABLE)
     assert_close(wrapper.run(x.q[:3], x.cache), want, TOLERANCE)
+
+
+def test_a_refused_level_leaves_every_level_of_a_cascade_as_it_was(x):
+    wrapper, (arrays, want) = shim.MultiLevelCascadeAttentionWrapper(3, x.workspace), cascade_levels(x)
+    plan = partial(wrapper.plan, *arrays, HEADS, KV_HEADS, DIM, PAGE, causal=True, q_data_type="bfloat16")
+    plan()
+    arrays[2][0], arrays[3][2] = x.ints([2]), x.ints([99, 1, 1])
+    with pytest.raises(bc.InvalidInput, match="last_page_len"):
+        plan()
+    assert_close(wrapper.run(x.q, x.cache), want, TOLERANCE)
+
+
+def test_hints_spare_room_and_values_that_mean_off_are_taken(x):
+    wrapper = shim.BatchPrefillWithRaggedKVCacheWrapper(x.workspace)
+    hints = {"use_fp16_qk_reduction": True, "max_token_per_sequence": 19, "max_sequence_kv": 37}
+    off = {"window_left": -2, "logits_soft_cap": -1.0, "custom_mask": torch.ones(2000, dtype=torch.uint8)}
+    types = {"q_data_type": "bfloat16", "o_data_type": "float16"}
+    wrapper.plan(x.qo_indptr, x.ints([4, 37, 53, 70]), HEADS, KV_HEADS, DIM, **hints, **off, **types)
+    want = reference("ragged_attention", x.q, x.k[4:70], x.v[4:70], Q_LENS, [33, 16, 17])
+    for out in (None, torch.empty_like(x.q, dtype=torch.float16)):
+        got = wrapper.run(x.q, x.k, x.v, out=out)
+        assert got.dtype == torch.float16 and (out is None or got is out)
+        assert_close(got, want, TOLERANCE)
+
+
+def test_sparse_patterns_that_do_not_fit_are_refused(x):
+    fixed, variable = (
+        shim.BlockSparseAttentionWrapper(x.workspace),
+        shim.VariableBlockSparseAttentionWrapper(x.workspace),
+    )
+    shape, listed = (HEADS, KV_HEADS, DIM), torch.ones(2, 1, 1)
+    for message, call in {
+        "before run": lambda: fixed.run(x.q, x.k, x.v),
+        "indices below": lambda: fixed.plan([0, 1], [2], 4, 8, 4, 4, *shape),
+        "2 rows of blocks": lambda: fixed.plan([0, 1], [0], 5, 8, 4, 4, *shape),
+        "multiple of C": lambda: fixed.plan([0, 1], [0], 4, 9, 4, 4, *shape),
+        "mask of shape": lambda: fixed.plan([0, 1], [0], 4, 8, 4, 4, *shape, mask=listed),
+        "block_col_sz": lambda: variable.plan(listed, [[4], [4]], [[4], [5]], *shape),
+        "block_mask_map": lambda: variable.plan(listed[0], [[4], [4]], [[4], [4]], *shape),
+    }.items():
+        with pytest.raises(bc.InvalidInput, match=message):
+            call()
+
+
+def test_padding_tokens_belong_to_no_sequence(x):
+    seqs, positions = shim.get_batch_indices_positions(x.ints([1, 3, 3, 4]), x.ints([9, 5, 7]), 6)
+    assert seqs.tolist() == [-1, 0, 0, 2, -1, -1] and positions.tolist() == [0, 7, 8, 6, 0, 0]
 
 
 def test_tokens_with_no_place_in_the_table_are_skipped(x):

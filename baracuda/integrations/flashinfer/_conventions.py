@@ -1,9 +1,12 @@
 """FlashInfer's ways of stating things, turned into baracuda's."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 import baracuda as bc
@@ -34,9 +37,13 @@ def check_layout(op: str, kv_layout: str) -> None:
         raise bc.InvalidInput(f"{op}: expected kv_layout 'NHD' or 'HND', got {kv_layout!r}")
 
 
-def check_output_dtype(op: str, name: str, wanted: Any, q_dtype: Any) -> None:
-    if wanted is not None and dtypes.resolve(wanted, op) != dtypes.resolve(q_dtype, op):
-        raise bc.Unsupported(f"{op}: {name}={wanted} is not supported; the output has q's type, {q_dtype}")
+def output_dtype(op: str, name: str, wanted: Any, q_dtype: Any) -> torch.dtype | None:
+    """The type to convert the output to, or None to leave it in q's."""
+    if wanted is None or (dtype := dtypes.resolve(wanted, op)) == dtypes.resolve(q_dtype, op):
+        return None
+    if dtype.name not in ("float16", "bfloat16"):
+        raise bc.Unsupported(f"{op}: {name}={wanted} is not supported; expected a 16-bit float or q's type, {q_dtype}")
+    return torch.float16 if dtype.name == "float16" else torch.bfloat16
 
 
 def on_host(values: Any) -> Any:
@@ -44,11 +51,12 @@ def on_host(values: Any) -> Any:
     return values.cpu().numpy() if isinstance(values, Tensor) else values
 
 
-def lengths(op: str, name: str, indptr: Any) -> HostArray:
+def lengths(op: str, name: str, indptr: Any, from_zero: bool = True) -> HostArray:
     offsets = integer_array(op, name, on_host(indptr)).astype(np.int64)
     steps = np.diff(offsets)
-    if offsets[:1].tolist() != [0] or steps.min(initial=0) < 0:
-        raise bc.InvalidInput(f"{op}: expected {name} to start at 0 and never fall, got {offsets}")
+    if not len(offsets) or offsets[0] < 0 or (from_zero and offsets[0]) or steps.min(initial=0) < 0:
+        start = "0" if from_zero else "0 or more"
+        raise bc.InvalidInput(f"{op}: expected {name} to start at {start} and never fall, got {offsets}")
     return steps
 
 
@@ -79,7 +87,8 @@ def custom_masks(op: str, flat: Any, packed: Any, q_lens: Any, kv_lens: Any) -> 
         visible, room = np.ravel(on_host(flat)), sizes
     else:
         visible, room = np.unpackbits(on_host(packed), bitorder="little").view(np.bool_), sizes + -sizes % 8
-    if len(visible) != room.sum():
+    is_buffer = np.ndim(flat if packed is None else packed) == 1  # Servers pass one with room to spare.
+    if len(visible) < room.sum() or (len(visible) > room.sum() and not is_buffer):
         name = "custom_mask" if packed is None else "packed_custom_mask"
         raise bc.InvalidInput(f"{op}: expected {name} to hold {room.sum()} bits, got {len(visible)}")
     return [
@@ -97,22 +106,40 @@ def score_options(
     logits_soft_cap: float | None,
     sm_scale: float | None,
 ) -> dict[str, Any]:
-    options = {"causal": causal, "window_left": window_left, "soft_cap": logits_soft_cap, "scale": sm_scale}
+    options = {
+        "causal": causal,
+        "window_left": None if window_left is None or window_left < 0 else window_left,
+        "soft_cap": None if logits_soft_cap is None or logits_soft_cap <= 0 else logits_soft_cap,
+        "scale": sm_scale,
+        "alibi_slopes": None,
+        "score_mod": None,
+    }
     if pos_encoding_mode == "NONE":
         return options
     if pos_encoding_mode != "ALIBI":
         raise bc.Unsupported(f"{op}: pos_encoding_mode={pos_encoding_mode!r} is not supported; rotate q and k first")
-    # FlashInfer's bias is signed and precedes the cap. Only under these conditions is its softmax the same as ours.
-    if not causal or logits_soft_cap:
-        raise bc.Unsupported(f"{op}: pos_encoding_mode='ALIBI' needs causal=True, no mask and no logits_soft_cap")
-    # The ALiBi paper's slopes: a geometric series for a power of two, then every other term of the next series.
-    power = 1 << (heads.bit_length() - 1)
-    exponents = [*range(2, 2 * power + 1, 2), *range(1, 2 * (heads - power), 2)]
-    return options | {"alibi_slopes": [2 ** (-4 * exponent / power) for exponent in exponents]}
+    # FlashInfer's bias differs from these by a constant for each query, which only a cap or an lse would show.
+    if options["soft_cap"]:
+        raise bc.Unsupported(f"{op}: logits_soft_cap is not supported with pos_encoding_mode='ALIBI'")
+    if causal:
+        return options | {"alibi_slopes": _alibi_slope(np.arange(heads), heads).tolist()}
+    return options | {"score_mod": _signed_alibi(heads)}
+
+
+def _alibi_slope(head: Any, heads: int) -> Any:
+    """The ALiBi paper's slopes: a geometric series for a power of two, then every other term of the next series."""
+    power = 1 << (int(heads).bit_length() - 1)
+    return np.exp2(np.where(head < power, 2 * head + 2, 2 * (head - power) + 1) * (-4 / power))
+
+
+@functools.cache
+def _signed_alibi(heads: int) -> Callable[..., Any]:
+    """FlashInfer's bias goes on rising past the query, where the native one falls again."""
+    return lambda score, head, q_pos, kv_pos: score + _alibi_slope(head, heads) * (kv_pos - q_pos)
 
 
 def check_lse(op: str, options: dict[str, Any]) -> None:
-    if "alibi_slopes" in options:
+    if options["alibi_slopes"] or options["score_mod"]:
         raise bc.Unsupported(f"{op}: return_lse is not supported with pos_encoding_mode='ALIBI'")
 
 

@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ._conventions import refuse
 from ._wrapper import PagedWrapper, Wrapper
 
 
-class _Forward(Wrapper):
+class Forward(Wrapper):
     plan: Any
     forward: Any
 
@@ -22,7 +21,7 @@ class _Forward(Wrapper):
         """There is nothing to end."""
 
 
-class DecodeForward(_Forward, PagedWrapper):
+class DecodeForward(Forward, PagedWrapper):
     def forward(
         self,
         q: Tensor,
@@ -43,7 +42,7 @@ class DecodeForward(_Forward, PagedWrapper):
             return self.run(q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse)
 
 
-class PagedPrefillForward(_Forward, PagedWrapper):
+class PagedPrefillForward(Forward, PagedWrapper):
     def forward(
         self,
         q: Tensor,
@@ -61,12 +60,11 @@ class PagedPrefillForward(_Forward, PagedWrapper):
         *,
         return_lse: bool = False,
     ) -> Any:
-        refuse(self._op, use_fp16_qk_reduction=use_fp16_qk_reduction)
         with self._scoring(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale):
             return self.run(q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse)
 
 
-class RaggedPrefillForward(_Forward):
+class RaggedPrefillForward(Forward):
     run: Any
 
     def forward(
@@ -85,6 +83,5 @@ class RaggedPrefillForward(_Forward):
         *,
         return_lse: bool = False,
     ) -> Any:
-        refuse(self._op, use_fp16_qk_reduction=use_fp16_qk_reduction)
         with self._scoring(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale):
             return self.run(q, k, v, return_lse=return_lse)

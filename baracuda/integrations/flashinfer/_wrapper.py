@@ -1,4 +1,4 @@
-"""What the three batch wrappers share: one `AttentionPlan`, updated for as long as its configuration holds."""
+"""What the batch wrappers share: one `AttentionPlan`, updated for as long as its configuration holds."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,20 +29,29 @@ class Wrapper:
         self._op = type(self).__name__
         check_layout(self._op, kv_layout)
         check_backend(self._op, backend)
-        if not isinstance(workspace, Tensor):
-            raise bc.InvalidInput(f"{self._op}: expected a tensor as the workspace, got {type(workspace).__name__}")
         # A plan sizes and owns its scratch memory, so the workspace only names the device.
-        self._device = f"cuda:{workspace.get_device()}" if workspace.is_cuda else None
+        self.device = self._device_of(workspace)
         self._layout = kv_layout
         self.is_cuda_graph_enabled = use_cuda_graph
         self._capacities: dict[str, Any] = {}
         self._configuration: dict[str, Any] = {}
         self._plan: bc.AttentionPlan | None = None
+        self._out_dtype: torch.dtype | None = None
         # The batch that the plan was built on, which fixes its capacities, and the latest one.
         self._first_batch: tuple[Any, ...] = ()
         self._batch: tuple[Any, ...] = ()
         # For `forward`: plans of the same batch under other score options.
         self._variants: dict[tuple[Any, ...], bc.AttentionPlan] = {}
+
+    def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
+        """No workspace is in use, so the plan stays valid."""
+        if (device := self._device_of(float_workspace_buffer)) != self.device:
+            raise bc.InvalidInput(f"{self._op}: expected a workspace on {self.device}, got one on {device}")
+
+    def _device_of(self, workspace: Tensor) -> torch.device:
+        if not isinstance(workspace, Tensor):
+            raise bc.InvalidInput(f"{self._op}: expected a tensor as the workspace, got {type(workspace).__name__}")
+        return workspace.device
 
     def _reserve(self, indptr: Tensor | None, indices: Tensor | None = None, *, paged: bool) -> None:
         """Under `use_cuda_graph`, the sizes of the caller's buffers bound every later batch."""
@@ -56,28 +65,41 @@ class Wrapper:
         if stated is not None and not np.array_equal(np.ravel(on_host(stated)), planned):
             raise bc.Unsupported(f"{self._op}: {name} that differ from the lengths in the indptr are not supported")
 
-    def _adopt(self, keys: Any, q_lens: Any, masks: Any, **configuration: Any) -> None:
+    def _adopt(self, keys: Any, q_lens: Any, masks: Any, out_dtype: torch.dtype | None, **configuration: Any) -> None:
         dtype, stored = dtypes.resolve(configuration["dtype"], self._op), configuration["kv_dtype"]
         configuration |= {"dtype": dtype, "kv_dtype": dtypes.resolve(dtype if stored is None else stored, self._op)}
         described = configuration | {"page_size": getattr(keys, "page_size", None), "custom_mask": masks is not None}
         if self._plan is not None and described == self._configuration:
             for plan in (self._plan, *self._variants.values()):
                 plan.update(keys, q_lens, masks)
-            self._batch = keys, q_lens, masks
+            self._batch, self._out_dtype = (keys, q_lens, masks), out_dtype
             return
         if self._plan is not None and self.is_cuda_graph_enabled:
             # A captured graph would go on running the old plan.
             changed = sorted(name for name in described if described[name] != self._configuration.get(name))
             raise bc.InvalidInput(f"{self._op}: expected only the batch to change under use_cuda_graph, got {changed}")
         self._plan = self._build(keys, q_lens, masks, described)
-        self._configuration, self._variants = described, {}
+        self._configuration, self._variants, self._out_dtype = described, {}, out_dtype
         self._first_batch = self._batch = keys, q_lens, masks
 
     def _build(self, keys: Any, q_lens: Any, masks: Any, described: dict[str, Any]) -> bc.AttentionPlan:
         options = {name: value for name, value in described.items() if name not in ("page_size", "custom_mask")}
+        device = str(self.device) if self.device.type == "cuda" else None
         return bc.AttentionPlan(
-            keys, q_lens, mask=masks, layout=self._layout, device=self._device, **self._capacities, **options
+            keys, q_lens, mask=masks, layout=self._layout, device=device, **self._capacities, **options
         )
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        """For wrappers that are planned together: all take their new batch, or none does."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            vars(self).update(before)
+            if self._plan is not None:
+                self._plan.update(*self._batch)
+            raise
 
     @contextmanager
     def _scoring(self, causal: bool, *scores: Any) -> Iterator[None]:
@@ -85,8 +107,8 @@ class Wrapper:
         if self._plan is None:
             raise bc.InvalidInput(f"{self._op}: expected begin_forward() before forward()")
         plan, planned, key = self._plan, self._configuration, (causal, *scores)
-        wanted = {name: value for name, value in planned.items() if name != "alibi_slopes"}
-        wanted |= score_options(self._op, planned["num_heads"], causal and not planned["custom_mask"], *scores)
+        causal = causal and not planned["custom_mask"]
+        wanted = planned | score_options(self._op, planned["num_heads"], causal, *scores)
         if wanted != planned and key not in self._variants:
             keys, q_lens, masks = self._first_batch
             variant = self._build(keys, q_lens, masks, wanted)
@@ -98,19 +120,32 @@ class Wrapper:
         finally:
             self._plan, self._configuration = plan, planned
 
-    def _run(self, q: Tensor, k: Tensor, v: Tensor, lse: Tensor | None, return_lse: bool, **arguments: Any) -> Any:
+    def _run(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, lse: Tensor | None, return_lse: bool, **scales: Any
+    ) -> Any:
         if self._plan is None:
             raise bc.InvalidInput(f"{self._op}: expected plan() before run()")
+        dtype, shape = self._out_dtype, (*q.shape[:-1], v.shape[-1])
+        if dtype and out is not None and (out.dtype, out.shape) != (dtype, shape):
+            given = f"{out.dtype} of shape {list(out.shape)}"
+            raise bc.InvalidInput(f"{self._op}: expected out to be {dtype} of shape {list(shape)}, got {given}")
         if lse is None and not return_lse:
-            return self._plan.run(q, k, v, **arguments)
-        check_lse(self._op, self._configuration)
-        lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if lse is None else lse
-        out, _ = self._plan.run(q, k, v, lse_out=lse, **arguments)
-        lse.mul_(LOG2_E)
-        return (out, lse) if return_lse else out
+            result = self._plan.run(q, k, v, out=None if dtype else out, **scales)
+        else:
+            check_lse(self._op, self._configuration)
+            lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if lse is None else lse
+            result, _ = self._plan.run(q, k, v, out=None if dtype else out, lse_out=lse, **scales)
+            lse.mul_(LOG2_E)
+        if dtype:
+            result = result.to(dtype) if out is None else out.copy_(result)
+        return (result, lse) if return_lse else result
 
 
 class PagedWrapper(Wrapper):
+    def workspace_size(self, *args: Any, **options: Any) -> tuple[int, int]:
+        """The bytes of float and int workspace that `plan` needs from the caller: none."""
+        return 0, 0
+
     def run(
         self,
         q: Tensor,
@@ -130,11 +165,12 @@ class PagedWrapper(Wrapper):
         """The output, or (output, base-2 lse)."""
         if args or lacking:
             refuse(self._op, jit_args=args, **lacking)
-        if window_left is not None and window_left != self._configuration.get("window_left", window_left):
+        window = None if window_left is None or window_left < 0 else window_left
+        if window_left is not None and window != self._configuration.get("window_left", window):
             raise bc.Unsupported(f"{self._op}: a window_left other than the planned one is not supported")
         k, v = split_cache(self._op, paged_kv_cache, self._layout)
         k_scale = score_scale(q_scale, k_scale)
-        return self._run(q, k, v, lse, return_lse, out=out, k_scale=k_scale, v_scale=v_scale, sinks=sinks)
+        return self._run(q, k, v, out, lse, return_lse, k_scale=k_scale, v_scale=v_scale, sinks=sinks)
 
     def run_return_lse(self, *args: Any, **options: Any) -> Any:
         return self.run(*args, return_lse=True, **options)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 import baracuda as bc
 
-from ._conventions import check_output_dtype, page_table, refuse, score_options, score_scale, single_attention
+from ...layouts import whole_number
+from ._conventions import output_dtype, page_table, refuse, score_options, score_scale, single_attention
 from ._deprecated import DecodeForward
 
 
@@ -57,6 +58,7 @@ class BatchDecodeWithPagedKVCacheWrapper(DecodeForward):
         refuse(self._op, jit_args=jit_args)
         self._reserve(paged_kv_indptr_buffer, paged_kv_indices_buffer, paged=True)
         self.use_tensor_cores = use_tensor_cores
+        self._queries: int | None = None
 
     def plan(
         self,
@@ -86,14 +88,15 @@ class BatchDecodeWithPagedKVCacheWrapper(DecodeForward):
         **lacking: Any,
     ) -> None:
         op, dtype = self._op, q_data_type or data_type or "float16"
-        refuse(op, block_tables=block_tables, **lacking)
-        check_output_dtype(op, "o_data_type", o_data_type, dtype)
+        refuse(op, **lacking)
+        queries = whole_number(op, "q_len_per_req", q_len_per_req, 1)
         table = page_table(indptr, indices, last_page_len, page_size)
         self._check_lengths("seq_lens", seq_lens, table.lengths)
         self._adopt(
             table,
-            np.full(len(table), q_len_per_req),
+            np.full(len(table), queries),
             None,
+            output_dtype(op, "o_data_type", o_data_type, dtype),
             num_heads=num_qo_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
@@ -102,6 +105,15 @@ class BatchDecodeWithPagedKVCacheWrapper(DecodeForward):
             batch_invariant=disable_split_kv or (fixed_split_size or 0) > 0,
             **score_options(op, num_qo_heads, True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale),
         )
+        self._queries = queries
+
+    def run(self, q: Tensor, paged_kv_cache: Any, *args: Any, q_len_per_req: int | None = None, **options: Any) -> Any:
+        """The output, or (output, base-2 lse). `q_len_per_req` may repeat what `plan` was told."""
+        if q_len_per_req is not None and self._queries not in (None, q_len_per_req):
+            raise bc.InvalidInput(
+                f"{self._op}: expected the planned q_len_per_req={self._queries}, got {q_len_per_req}"
+            )
+        return super().run(q, paged_kv_cache, *args, **options)
 
 
 class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):

@@ -22,10 +22,15 @@ def get_batch_indices_positions(
     batch_indices: Tensor | None = None,
     positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The sequence and the position of each of `nnz` new tokens. `seq_lens` already counts them."""
+    """The sequence and the position of each of `nnz` new tokens. `seq_lens` already counts them.
+
+    A token outside `append_indptr` is padding, and gets sequence -1 and position 0.
+    """
     tokens, ends = torch.arange(nnz, device=append_indptr.device), append_indptr[1:].long()
     seqs = torch.searchsorted(ends[:-1], tokens, right=True)
-    places = tokens + (seq_lens - ends)[seqs]
+    is_real = (tokens >= append_indptr[0]) & (tokens < append_indptr[-1])
+    places = (tokens + (seq_lens[: len(ends)] - ends)[seqs]).where(is_real, 0) if len(ends) else tokens * 0
+    seqs = seqs.where(is_real, -1)
     return (
         seqs.int() if batch_indices is None else batch_indices.copy_(seqs),
         places.int() if positions is None else positions.copy_(places),

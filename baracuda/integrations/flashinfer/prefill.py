@@ -9,9 +9,10 @@ import baracuda as bc
 
 from ._conventions import (
     check_backend,
-    check_output_dtype,
     custom_masks,
     lengths,
+    on_host,
+    output_dtype,
     page_table,
     refuse,
     score_options,
@@ -49,16 +50,16 @@ def single_prefill_with_kv_cache(
     """Attention of one sequence's queries, [tokens, heads, D], over its keys."""
     op = "single_prefill_with_kv_cache"
     refuse(op, scale_q=scale_q, scale_k=scale_k, scale_v=scale_v, kv_cache_sf=kv_cache_sf)
-    refuse(op, use_fp16_qk_reduction=use_fp16_qk_reduction)
     check_backend(op, backend)
-    check_output_dtype(op, "o_dtype", o_dtype, q.dtype)
+    dtype = output_dtype(op, "o_dtype", o_dtype, q.dtype) or q.dtype
     if q.ndim != 3 or k.ndim != 3:
         raise bc.InvalidInput(f"{op}: expected q and k with 3 axes, got {list(q.shape)} and {list(k.shape)}")
     masks = custom_masks(op, custom_mask, packed_custom_mask, [len(q)], [k.shape[kv_layout == "HND"]])
     causal = causal and masks is None
     options = score_options(op, q.shape[1], causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
     options |= {"mask": masks, "layout": kv_layout, "k_scale": k_scale, "v_scale": v_scale}
-    return single_attention(op, q, k, v, return_lse, **options)
+    result = single_attention(op, q, k, v, return_lse, **options)
+    return (result[0].to(dtype), result[1]) if return_lse else result.to(dtype)
 
 
 single_prefill_with_kv_cache_return_lse = partial(single_prefill_with_kv_cache, return_lse=True)
@@ -111,16 +112,22 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedPrefillForward):
         kv_data_type: Any = None,
         o_data_type: Any = None,
         non_blocking: bool = True,
-        *,
+        prefix_len_ptr: Tensor | None = None,
+        token_pos_in_items_ptr: Tensor | None = None,
+        token_pos_in_items_len: int = 0,
+        max_item_len_ptr: Tensor | None = None,
         seq_lens: Tensor | None = None,
         seq_lens_q: Tensor | None = None,
+        block_tables: Tensor | None = None,
+        max_token_per_sequence: int | None = None,
+        max_sequence_kv: int | None = None,
         fixed_split_size: int | None = None,
         disable_split_kv: bool = False,
         **lacking: Any,
     ) -> None:
         op = self._op
-        refuse(op, use_fp16_qk_reduction=use_fp16_qk_reduction, **lacking)
-        check_output_dtype(op, "o_data_type", o_data_type, q_data_type)
+        refuse(op, prefix_len_ptr=prefix_len_ptr, token_pos_in_items_ptr=token_pos_in_items_ptr, **lacking)
+        refuse(op, token_pos_in_items_len=token_pos_in_items_len, max_item_len_ptr=max_item_len_ptr)
         table = page_table(paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, page_size)
         q_lens = lengths(op, "qo_indptr", qo_indptr)
         self._check_lengths("seq_lens", seq_lens, table.lengths)
@@ -131,6 +138,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedPrefillForward):
             table,
             q_lens,
             masks,
+            output_dtype(op, "o_data_type", o_data_type, q_data_type),
             num_heads=num_qo_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim_qk,
@@ -161,7 +169,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(RaggedPrefillForward):
         super().__init__(float_workspace_buffer, kv_layout, backend, use_cuda_graph)
         refuse(self._op, jit_args=jit_args, jit_kwargs=jit_kwargs)
         self._reserve(qo_indptr_buf, paged=False)
-        self._keys = 0
+        self._keys = slice(0)
 
     def plan(
         self,
@@ -185,17 +193,27 @@ class BatchPrefillWithRaggedKVCacheWrapper(RaggedPrefillForward):
         kv_data_type: Any = None,
         o_data_type: Any = None,
         non_blocking: bool = True,
-        *,
+        prefix_len_ptr: Tensor | None = None,
+        token_pos_in_items_ptr: Tensor | None = None,
+        token_pos_in_items_len: int = 0,
+        max_item_len_ptr: Tensor | None = None,
         fixed_split_size: int | None = None,
         disable_split_kv: bool = False,
         seq_lens: Tensor | None = None,
         seq_lens_q: Tensor | None = None,
+        max_token_per_sequence: int | None = None,
+        max_sequence_kv: int | None = None,
+        v_indptr: Tensor | None = None,
+        o_indptr: Tensor | None = None,
         **lacking: Any,
     ) -> None:
         op = self._op
-        refuse(op, use_fp16_qk_reduction=use_fp16_qk_reduction, **lacking)
-        check_output_dtype(op, "o_data_type", o_data_type, q_data_type)
-        q_lens, kv_lens = lengths(op, "qo_indptr", qo_indptr), lengths(op, "kv_indptr", kv_indptr)
+        refuse(op, prefix_len_ptr=prefix_len_ptr, token_pos_in_items_ptr=token_pos_in_items_ptr, **lacking)
+        refuse(op, token_pos_in_items_len=token_pos_in_items_len, max_item_len_ptr=max_item_len_ptr)
+        refuse(op, v_indptr=v_indptr, o_indptr=o_indptr)
+        q_lens, offsets = lengths(op, "qo_indptr", qo_indptr), on_host(kv_indptr)
+        # A graph holds the address of the first key, so that cannot move.
+        kv_lens = lengths(op, "kv_indptr", offsets, from_zero=self.is_cuda_graph_enabled)
         self._check_lengths("seq_lens", seq_lens, kv_lens)
         self._check_lengths("seq_lens_q", seq_lens_q, q_lens)
         masks = custom_masks(op, custom_mask, packed_custom_mask, q_lens, kv_lens)
@@ -204,6 +222,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(RaggedPrefillForward):
             kv_lens,
             q_lens,
             masks,
+            output_dtype(op, "o_data_type", o_data_type, q_data_type),
             num_heads=num_qo_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim_qk,
@@ -213,7 +232,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(RaggedPrefillForward):
             batch_invariant=disable_split_kv or (fixed_split_size or 0) > 0,
             **score_options(op, num_qo_heads, causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale),
         )
-        self._keys = int(kv_lens.sum())
+        self._keys = slice(int(offsets[0]), int(offsets[-1]))
 
     def run(
         self,
@@ -230,11 +249,11 @@ class BatchPrefillWithRaggedKVCacheWrapper(RaggedPrefillForward):
         enable_pdl: bool | None = None,
         **lacking: Any,
     ) -> Any:
-        """The output, or (output, base-2 lse). k and v may have spare tokens at the end."""
+        """The output, or (output, base-2 lse). k and v may have spare tokens."""
         refuse(self._op, jit_args=args, **lacking)
         if not self.is_cuda_graph_enabled:
-            k, v = (x[: self._keys] if self._layout == "NHD" else x[:, : self._keys] for x in (k, v))
-        return self._run(q, k, v, lse, return_lse, out=out, k_scale=score_scale(q_scale, k_scale), v_scale=v_scale)
+            k, v = (x[self._keys] if self._layout == "NHD" else x[:, self._keys] for x in (k, v))
+        return self._run(q, k, v, out, lse, return_lse, k_scale=score_scale(q_scale, k_scale), v_scale=v_scale)
 
     def run_return_lse(self, *args: Any, **options: Any) -> Any:
         return self.run(*args, return_lse=True, **options)

@@ -1,15 +1,13 @@
 """Samplers. They draw from the same distributions as FlashInfer's, but not the same tokens for a seed."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import baracuda as bc
 
-Number: TypeAlias = Tensor | float
-Count: TypeAlias = Tensor | int
+from ._drawing import Count, Number, draw, in_range, random_stream
 
 
 def softmax(logits: Tensor, temperature: Number | None = None, enable_pdl: bool | None = None) -> Tensor:
@@ -17,12 +15,15 @@ def softmax(logits: Tensor, temperature: Number | None = None, enable_pdl: bool 
 
 
 def top_p_renorm_probs(probs: Tensor, top_p: Number, is_deterministic: bool = False) -> Tensor:
-    return bc.filter_probs(probs.log(), top_p=top_p)
+    return bc.filter_probs(probs.float().log(), top_p=in_range("top_p", top_p))
 
 
 def top_k_renorm_probs(probs: Tensor, top_k: Count) -> Tensor:
     kept = _top_k(probs, top_k, 0).float()
     return (kept / kept.sum(-1, keepdim=True)).to(probs.dtype)
+
+
+top_p_renorm_prob, top_k_renorm_prob = top_p_renorm_probs, top_k_renorm_probs
 
 
 def top_k_mask_logits(logits: Tensor, top_k: Count) -> Tensor:
@@ -38,8 +39,8 @@ def sampling_from_logits(
     seed: Count | None = None,
     offset: Count | None = None,
 ) -> Any:
-    stream = _stream(logits, generator, seed, offset)
-    return _draw(bc.sample, logits, indices, check_nan, False, stream)
+    stream = random_stream(logits, generator, seed, offset)
+    return draw(bc.sample, logits, indices, check_nan, False, stream)
 
 
 def sampling_from_probs(
@@ -52,8 +53,8 @@ def sampling_from_probs(
     offset: Count | None = None,
     return_valid: bool = False,
 ) -> Any:
-    stream = _stream(probs, generator, seed, offset)
-    return _draw(bc.sample_probs, probs, indices, check_nan, return_valid, stream)
+    stream = random_stream(probs, generator, seed, offset)
+    return draw(bc.sample_probs, probs, indices, check_nan, return_valid, stream)
 
 
 def top_p_sampling_from_probs(
@@ -67,8 +68,8 @@ def top_p_sampling_from_probs(
     offset: Count | None = None,
     return_valid: bool = False,
 ) -> Any:
-    stream = _stream(probs, generator, seed, offset)
-    return _draw(bc.sample_probs, probs, indices, check_nan, return_valid, stream, top_p=top_p)
+    stream = random_stream(probs, generator, seed, offset)
+    return draw(bc.sample_probs, probs, indices, check_nan, return_valid, stream, top_p=top_p)
 
 
 def top_k_sampling_from_probs(
@@ -82,8 +83,8 @@ def top_k_sampling_from_probs(
     offset: Count | None = None,
     return_valid: bool = False,
 ) -> Any:
-    stream = _stream(probs, generator, seed, offset)
-    return _draw(bc.sample_probs, probs, indices, check_nan, return_valid, stream, top_k=top_k)
+    stream = random_stream(probs, generator, seed, offset)
+    return draw(bc.sample_probs, probs, indices, check_nan, return_valid, stream, by_draw=True, top_k=top_k)
 
 
 def min_p_sampling_from_probs(
@@ -97,8 +98,8 @@ def min_p_sampling_from_probs(
     offset: Count | None = None,
     return_valid: bool = False,
 ) -> Any:
-    stream = _stream(probs, generator, seed, offset)
-    return _draw(bc.sample_probs, probs, indices, check_nan, return_valid, stream, min_p=min_p)
+    stream = random_stream(probs, generator, seed, offset)
+    return draw(bc.sample_probs, probs, indices, check_nan, return_valid, stream, by_draw=True, min_p=min_p)
 
 
 def top_k_top_p_sampling_from_logits(
@@ -113,8 +114,8 @@ def top_k_top_p_sampling_from_logits(
     seed: Count | None = None,
     offset: Count | None = None,
 ) -> Any:
-    joint, stream = _is_joint(filter_apply_order), _stream(logits, generator, seed, offset)
-    return _draw(bc.sample, logits, indices, check_nan, False, stream, top_k=top_k, top_p=top_p, joint=joint)
+    joint, stream = _is_joint(filter_apply_order), random_stream(logits, generator, seed, offset)
+    return draw(bc.sample, logits, indices, check_nan, False, stream, top_k=top_k, top_p=top_p, joint=joint)
 
 
 def top_k_top_p_sampling_from_probs(
@@ -130,10 +131,8 @@ def top_k_top_p_sampling_from_probs(
     offset: Count | None = None,
     return_valid: bool = False,
 ) -> Any:
-    joint, stream = _is_joint(filter_apply_order), _stream(probs, generator, seed, offset)
-    return _draw(
-        bc.sample_probs, probs, indices, check_nan, return_valid, stream, top_k=top_k, top_p=top_p, joint=joint
-    )
+    joint, stream = _is_joint(filter_apply_order), random_stream(probs, generator, seed, offset)
+    return draw(bc.sample_probs, probs, indices, check_nan, return_valid, stream, top_k=top_k, top_p=top_p, joint=joint)
 
 
 def chain_speculative_sampling(
@@ -152,7 +151,7 @@ def chain_speculative_sampling(
     `emitted` counts the drafts that stand. `accepted` also counts those from the first rejection on that pass a
     test of their own, and serves only to rate a draft model.
     """
-    stream = _stream(target_probs, generator, seed, offset)
+    stream = random_stream(target_probs, generator, seed, offset)
     tokens, emitted = bc.verify_chain(draft_probs, draft_token_ids, target_probs, **stream)
     ids = draft_token_ids.long().clamp(0, target_probs.shape[-1] - 1)[..., None]
     chance = (target_probs.gather(-1, ids) / draft_probs.gather(-1, ids)).nan_to_num(0).clamp(max=1)
@@ -169,7 +168,7 @@ def chain_speculative_sampling(
 
 def _top_k(rows: Tensor, top_k: Count, others: float) -> Tensor:
     """The rows with every value below the k-th largest replaced. A k of 0 or less, or beyond the width, keeps all."""
-    width = rows.shape[-1]
+    width, top_k = rows.shape[-1], in_range("top_k", top_k)
     if isinstance(top_k, Tensor):
         place = top_k.where(top_k > 0, width).clamp(max=width).long().expand(len(rows)) - 1
         cut = bc.sort(rows, descending=True)[0].gather(-1, place[:, None])
@@ -184,36 +183,3 @@ def _is_joint(order: str) -> bool:
     if order not in ("top_k_first", "joint"):
         raise bc.InvalidInput(f"sampling: expected filter_apply_order 'top_k_first' or 'joint', got {order!r}")
     return order == "joint"
-
-
-def _stream(
-    like: Tensor, generator: torch.Generator | None, seed: Count | None, offset: Count | None
-) -> dict[str, Any]:
-    """One seed and step for the batch: of a tensor, FlashInfer too reads only the first element."""
-    if seed is None:
-        seed = torch.randint(2**62, (), generator=generator, device=(generator or like).device).to(like.device)
-    values = {"seed": seed, "step": 0 if offset is None else offset}
-    return {name: value.flatten()[0] if isinstance(value, Tensor) else value for name, value in values.items()}
-
-
-def _draw(
-    sample: Callable[..., Tensor],
-    rows: Tensor,
-    indices: Tensor | None,
-    check_nan: bool,
-    return_valid: bool,
-    stream: dict[str, Any],
-    **filters: Any,
-) -> Any:
-    """A row with nothing to draw gives token 0, and is not valid."""
-    if check_nan and rows.isnan().any():
-        raise bc.InvalidInput("sampling: expected no NaN under check_nan=True, got some")
-    if indices is not None:
-        # A filter has a value for each row, or else for each draw.
-        for name, values in filters.items():
-            if isinstance(values, Tensor) and values.shape == rows.shape[:1]:
-                filters[name] = values[indices]
-        rows = rows[indices]
-    drawn = sample(rows, **stream, **filters)
-    tokens = drawn.clamp(min=0).to(torch.int32 if indices is None else indices.dtype)
-    return (tokens, drawn >= 0) if return_valid else tokens
