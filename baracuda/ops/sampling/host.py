@@ -17,7 +17,7 @@ def _tiles(rows: int, vocabulary: int) -> Iterator[slice]:
 
 
 def _is_greedy(temperature: HostArray, top_k: HostArray) -> HostArray:
-    return np.logical_or(temperature == 0, top_k == 1)
+    return np.asarray((temperature == 0) | (top_k == 1))
 
 
 def _argmax(values: HostArray, from_probs: bool) -> HostArray:
