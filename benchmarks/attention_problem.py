@@ -1,5 +1,6 @@
 """An attention problem, random inputs for it, and the float64 check that every implementation must pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 import baracuda as bc
 
 from .data import Random, default_dtype, input_sets, to_numpy
-from .timing import Run, device_us
+from .timing import Run, device_us, torch_us
 from .workload import expect_close, spread
 
 MASK_BLOCK = 128
+_SERVER_CONTEXT = 32_768  # Plans and device tables have room for this many tokens in each sequence.
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,9 @@ class Problem:
     window: int | None = None
     block_density: float | None = None  # Of one sequence's mask, besides its diagonal blocks.
     shared_prefix: int = 0  # Tokens, in whole pages, that all sequences start with; served by cascade.
+    soft_cap: float | None = None
     kernel: str | None = None
+    device_metadata: bool = False  # The block table and both kinds of lengths are device arrays.
 
     @cached_property
     def pages(self) -> list[NDArray[np.int32]]:
@@ -49,6 +53,17 @@ class Problem:
         assert self.page_size
         last = (np.array(self.kv_lens, np.int32) - 1) % self.page_size + 1
         return offsets([len(pages) for pages in self.pages]), np.concatenate(self.pages), last
+
+    @property
+    def room(self) -> int:
+        """The pages that a server would allow a sequence."""
+        assert self.page_size
+        return -(-max(_SERVER_CONTEXT, *self.kv_lens) // self.page_size)
+
+    @cached_property
+    def block_table(self) -> NDArray[np.int32]:
+        width = self.room if self.device_metadata else max(map(len, self.pages))
+        return np.stack([np.pad(pages, (0, width - len(pages))) for pages in self.pages])
 
     @cached_property
     def kept_blocks(self) -> NDArray[np.bool_]:
@@ -117,16 +132,31 @@ class Inputs:
         else:
             self.k, self.v = (Random(device, shape, problem.kv_dtype or dtype, 5 * seed + n) for n in (1, 2))
 
+    @cached_property
+    def metadata(self) -> tuple[Any, Any]:
+        """The table and the query lengths, as a plan takes them."""
+        problem = self.problem
+        if not problem.page_size:
+            return problem.kv_lens, problem.q_lens
+        if not problem.device_metadata:
+            return bc.PageTable.from_csr(*problem.csr, problem.page_size), problem.q_lens
+        arrays = problem.block_table, problem.kv_lens, problem.q_lens
+        table, lengths, q_lens = (self.device.array(np.asarray(array, np.int32)) for array in arrays)
+        return bc.PageTable.from_block_table(table, lengths, problem.page_size), q_lens
+
     def plan(self) -> Any:
-        problem, options = self.problem, dict[str, Any]()
+        """With capacities, as a server's plans have."""
+        problem = self.problem
+        options: dict[str, Any] = {"max_seqs": len(problem.q_lens), "max_q_tokens": sum(problem.q_lens)}
+        if problem.page_size:
+            options["max_pages"] = len(problem.q_lens) * problem.room
         if problem.block_density is not None:
             kept, shape = problem.kept_blocks, (problem.q_lens[0], problem.kv_lens[0])
             options["mask"] = bc.BlockMask.from_csr(offsets(kept.sum(1)), kept.nonzero()[1], shape, MASK_BLOCK)
         if problem.shared_prefix:
             options["cascade"] = True
         return bc.AttentionPlan(
-            bc.PageTable.from_csr(*problem.csr, problem.page_size) if problem.page_size else problem.kv_lens,
-            problem.q_lens,
+            *self.metadata,
             num_heads=problem.heads,
             num_kv_heads=problem.kv_heads,
             head_dim=problem.head_dim,
@@ -136,6 +166,7 @@ class Inputs:
             device=self.device,
             causal=problem.causal,
             window_left=problem.window,
+            soft_cap=problem.soft_cap,
             **options,
         )
 
@@ -159,6 +190,15 @@ class Inputs:
         others = [Inputs(self.problem, seed) for seed in range(1, input_sets(self.device, self.problem.kv_bytes))]
         return device_us(self.device, run, *(inputs.bind(plan) for inputs in others))
 
+    def time_peer(self, build: Callable[["Inputs"], Run]) -> float:
+        """Check and time a call on torch tensors. One that returns a tuple gives the output's rows in parts."""
+        run = build(self)
+        out = run()
+        parts = [to_numpy(part) for part in (out if isinstance(out, tuple) else (out,))]
+        # With 8-bit KV, some kernels round queries and weights to 8 bits too.
+        self.check(np.concatenate(parts).reshape(self.q.shape), 0.15 if self.problem.kv_dtype else 0.02)
+        return torch_us(run)
+
     @cached_property
     def _samples(self) -> list[tuple[int, int, NDArray[np.float64]]]:
         problem, samples = self.problem, []
@@ -173,6 +213,8 @@ class Inputs:
                 k *= self.scales["k_scale"].rows(*where)[:, None]
                 v *= self.scales["v_scale"].rows(*where)[:, None]
             scores = k @ self.q.rows(token, head) / np.sqrt(problem.head_dim)
+            if problem.soft_cap:
+                scores = problem.soft_cap * np.tanh(scores / problem.soft_cap)
             weights = np.exp(scores - scores.max())
             samples.append((token, head, weights @ v / weights.sum()))
         return samples

@@ -1,81 +1,152 @@
 """Draws docs/speed.svg and rewrites the tables in docs/performance.md from saved results."""
 
 import argparse
-import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
 
-from .report import Row, Verdict, judge
-from .runner import Result
+from . import results
+from .peers.llama_cpp import WITH_MATRIX_UNITS
+from .report import Row, baseline, fastest, label
+from .results import Result
+from .workload import OURS, Ratio
 from .workloads import WORKLOADS
 
-# The table for a group of workloads lies between `<!-- results: GROUP -->` and `<!-- end -->`.
+# A table lies between `<!-- results: NAME -->` and `<!-- end -->`. NAME is a group of workloads, or `losses`.
 _TABLE = re.compile(r"(<!-- results: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+# The rows of these groups are compared with baracuda itself or with a bound, and not with another library.
+_NO_RIVALS = ("extra", "distributions")
 
 _ROOT = Path(__file__).parents[1]
 # The background is transparent, so each colour has a contrast of at least 4 with both white and near-black.
 _INK, _FASTER, _SLOWER = "#737b85", "#2a7fd4", "#c9601a"
 
 
-def read_rows(path: Path) -> list[Row]:
-    """The rows for which the file has a time of baracuda's, in the benchmark's order."""
-    results: dict[str, list[Result]] = {}
-    for record in json.loads(path.read_text(encoding="utf-8")):
-        results.setdefault(record["workload"], []).append(Result(record["impl"], float(record["us"])))
-    return [(row, results[row.name]) for row in WORKLOADS if judge(row, results.get(row.name, [])).us]
+class Bar(NamedTuple):
+    """A line of the chart: a workload against its baseline, or against the named peer."""
+
+    title: str
+    workload: str
+    peer: str | None = None
 
 
-def table(rows: Sequence[Row]) -> str:
-    """Markdown, without the columns that no row fills."""
-    lines = [["workload", "us", "baseline", "its us", "ratio", "cuDNN, us"]]
-    for workload, results in rows:
-        verdict = judge(workload, results)
-        ratio = verdict.ratio and f"{float(verdict.ratio):.2f}"
-        cudnn = "".join(f"{result.us:.1f}" for result in results if result.impl == "torch cudnn")
-        lines.append([f"`{workload.name}`", verdict.us, verdict.baseline, verdict.baseline_us, ratio, cudnn])
-    columns = [
-        (title, "---" if title in ("workload", "baseline") else "--:", *cells)
-        for title, *cells in zip(*lines, strict=True)
-        if any(cells)
-    ]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in zip(*columns, strict=True))
+_BARS = (
+    Bar("Decode attention", "decode-64x4k"),
+    Bar("Prefill attention", "prefill-4x4k"),
+    Bar("Prefill and decode in one batch", "mixed-2k+128x4k"),
+    Bar("Decode over a shared prefix", "cascade-128x(16k+256)"),
+    Bar("Prefill over FP8 keys", "fp8kv-prefill-4x4k"),
+    Bar("Top-k and top-p sampling", "sample-k50-p0.9-b64"),
+    Bar("Expert products", "moe-4096tok"),
+    Bar("WebGPU decode attention", "wgpu-decode-16x4k"),
+    Bar("WebGPU prefill attention", "wgpu-prefill-1x4k", WITH_MATRIX_UNITS),
+    Bar("8B model: decode step", "step-8b-b1"),
+    Bar("8B model: first token", "first-512-8b"),
+    Bar("8B model: 256 requests", "offline-8b"),
+    Bar("The same in vLLM, with our backend", "vllm-offline"),
+)
+
+
+def measured_rows(saved: Mapping[str, list[Result]]) -> list[Row]:
+    """The rows that have a time of baracuda's, in the benchmark's order."""
+    return [(row, saved[row.name]) for row in WORKLOADS if any(r.impl == OURS for r in saved.get(row.name, []))]
+
+
+def group_table(rows: Sequence[Row]) -> str:
+    lines = []
+    for workload, times in rows:
+        bar, ours = workload.bar, _our_us(times)
+        shown = baseline(workload, times)
+        if isinstance(bar, Ratio) and not bar.against:
+            aside = fastest(result for result in times if result.impl in bar.aside)
+        else:
+            aside = fastest(result for result in times if result != shown)
+        note = f"{label(aside)}: {_us(aside.us)}" if aside else ""
+        lines.append([f"`{workload.name}`", _us(ours), *_comparison(ours, shown), note])
+    return _markdown(["workload", "us", "baseline", "its us", "ratio", "also, us"], lines)
+
+
+def loss_table(rows: Sequence[Row]) -> str:
+    """Every row in which any other library is ahead, whether or not it counts as the baseline. The worst come first."""
+    losses = []
+    for workload, times in rows:
+        ours, rival = _our_us(times), fastest(times)
+        if workload.group not in _NO_RIVALS and rival and rival.us and round(rival.us / ours, 2) < 1:
+            losses.append((rival.us / ours, [f"`{workload.name}`", _us(ours), *_comparison(ours, rival)]))
+    return _markdown(["workload", "us", "faster", "its us", "ratio"], [line for _, line in sorted(losses)])
 
 
 def with_tables(page: str, rows: Sequence[Row]) -> str:
-    page, count = _TABLE.subn(lambda m: m[1] + table([row for row in rows if row[0].group == m[2]]) + m[3], page)
+    def table(name: str) -> str:
+        return loss_table(rows) if name == "losses" else group_table([row for row in rows if row[0].group == name])
+
+    page, count = _TABLE.subn(lambda match: match[1] + table(match[2]) + match[3], page)
     if not count:
         raise ValueError("expected the page to have lines such as <!-- results: standard --> and <!-- end -->")
     return page
 
 
-def draw(verdicts: dict[str, Verdict], path: Path) -> None:
-    """Bars start at 1 on a logarithmic axis, so that half the speed is as long as twice the speed."""
-    rated = {name: verdict for name, verdict in verdicts.items() if verdict.ratio}
-    if not rated:
-        raise ValueError("expected results for at least one standard workload that has a baseline")
-    ratios = [float(verdict.ratio) for verdict in rated.values()]
-    lengths = [math.log2(ratio) for ratio in ratios]
-    ticks = range(math.floor(min(0, *lengths)), math.ceil(max(0, *lengths) + 0.4) + 1)
+def _our_us(times: Sequence[Result]) -> float:
+    return next(result.us for result in times if result.impl == OURS and result.us)
 
-    figure = Figure(figsize=(8.5, 0.7 + 0.24 * len(rated)), layout="constrained")
+
+def _us(us: float | None) -> str:
+    assert us is not None
+    return f"{us:,.{int(us < 100)}f}"
+
+
+def _comparison(ours: float, other: Result | None) -> list[str]:
+    """The other's name, its time, and the ratio, which is bold for a loss."""
+    if other is None or other.us is None:
+        return ["", "", ""]
+    ratio = round(other.us / ours, 2)
+    return [label(other), _us(other.us), f"**{ratio:.2f}**" if ratio < 1 else f"{ratio:.2f}"]
+
+
+def _markdown(titles: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    """Without the columns that no line fills."""
+    columns = [
+        (title, "--:" if title in ("us", "its us", "ratio") else "---", *cells)
+        for title, *cells in zip(titles, *lines, strict=True)
+        if any(cells)
+    ]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in zip(*columns, strict=True))
+
+
+def draw(rows: Sequence[Row], path: Path) -> None:
+    """Bars start at 1 on a logarithmic axis, so that half the speed is as long as twice the speed."""
+    by_name, bars = {workload.name: (workload, times) for workload, times in rows}, []
+    for bar in _BARS:
+        if row := by_name.get(bar.workload):
+            other = fastest(result for result in row[1] if result.impl == bar.peer) if bar.peer else baseline(*row)
+            if other and other.us:
+                bars.append((bar.title, round(other.us / _our_us(row[1]), 2), label(other)))
+    if not bars:
+        raise ValueError("expected results for at least one of the chart's workloads and its baseline")
+    titles, ratios, peers = zip(*bars, strict=True)
+    lengths = [math.log2(max(ratio, 0.01)) for ratio in ratios]
+    colours = [_FASTER if length >= 0 else _SLOWER for length in lengths]
+    reach = max(1, *map(abs, lengths)) + 0.3
+    ticks = range(-int(reach), int(reach) + 1)
+
+    figure = Figure(figsize=(9, 0.8 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
-    axes.barh(list(rated), lengths, 0.65, color=[_FASTER if length >= 0 else _SLOWER for length in lengths])
-    for row, (ratio, length) in enumerate(zip(ratios, lengths, strict=True)):
-        axes.text(max(length, 0) + 0.04, row, f"{ratio:.2f}x", color=_INK, va="center", weight="bold", size=9)
+    axes.barh(titles, lengths, 0.65, color=colours)
+    for line, (ratio, length, colour) in enumerate(zip(ratios, lengths, colours, strict=True)):
+        axes.text(max(length, 0) + 0.05, line, f"{ratio:.2f}x", color=colour, va="center", weight="bold", size=10)
     axes.axvline(0, color=_INK, linewidth=1)
-    axes.set(xlim=(min(0, *lengths) - 0.1, ticks[-1]), ylim=(len(rated) - 0.5, -0.5))
-    shown = [tick for tick in ticks if tick >= axes.get_xlim()[0]]
-    axes.set_xticks(shown, [f"{2.0**tick:g}x" for tick in shown])
-    axes.set_xlabel("baracuda's speed over that of the baseline on the right", color=_INK)
-    baselines = axes.secondary_yaxis("right")
-    baselines.set_yticks(range(len(rated)), [verdict.baseline for verdict in rated.values()])
-    for part in (axes, baselines):
-        part.tick_params(colors=_INK, length=0, labelsize=9)
+    axes.set(xlim=(-reach, reach + 0.2), ylim=(len(bars) - 0.5, -0.5))
+    axes.set_xticks(ticks, [f"{2.0**tick:g}x" for tick in ticks])
+    axes.set_xlabel("baracuda's speed over that of the fastest peer, named on the right", color=_INK)
+    names = axes.secondary_yaxis("right")
+    names.set_yticks(range(len(bars)), peers)
+    for part in (axes, names):
+        part.tick_params(colors=_INK, length=0, labelsize=10)
         part.spines[:].set_visible(False)
     # A fixed salt and no date make equal results give equal bytes.
     with matplotlib.rc_context({"svg.hashsalt": "baracuda"}):
@@ -88,23 +159,27 @@ def main(argv: Sequence[str] | None = None) -> None:
         "results",
         nargs="?",
         type=Path,
-        default=_ROOT / "benchmarks" / "results" / "h100.json",
+        default=results.PUBLISHED,
         help="what `python -m benchmarks --json` wrote (default: benchmarks/results/h100.json)",
+    )
+    parser.add_argument(
+        "--merge", nargs="+", type=Path, default=[], metavar="RUN", help="first add these runs, in order, to that file"
     )
     parser.add_argument("--docs", type=Path, default=_ROOT / "docs", help="the folder that holds performance.md")
     args = parser.parse_args(argv)
     page = args.docs / "performance.md"
     try:
-        rows = read_rows(args.results)
+        saved = results.load(args.results)
+        for run in args.merge:
+            saved = results.merged(saved, results.load(run))
+        rows = measured_rows(saved)
         text = with_tables(page.read_text(encoding="utf-8"), rows)
-        draw(
-            {row.name: judge(row, results) for row, results in rows if row.group == "standard"}, args.docs / "speed.svg"
-        )
+        draw(rows, args.docs / "speed.svg")
         page.write_text(text, encoding="utf-8")
+        if args.merge:
+            results.save(saved, args.results)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    except (KeyError, TypeError):
-        parser.error(f"expected {args.results} to be a list of records with workload, impl and us")
 
 
 if __name__ == "__main__":

@@ -67,6 +67,13 @@ def cuda_bytes(array: Any) -> Any:
     return cupy.ndarray(array.nbytes, cupy.uint8, cupy.cuda.MemoryPointer(memory, 0))
 
 
+def cuda_ints(*arrays: Any) -> list[Any]:
+    """Each as a contiguous int32 torch tensor."""
+    import torch
+
+    return [torch.tensor(np.ascontiguousarray(array), dtype=torch.int32, device="cuda") for array in arrays]
+
+
 def to_numpy(result: Any) -> NDArray[Any]:
     """A `bc.Array` or a torch tensor on the host, in its own type."""
     if not hasattr(result, "cpu"):

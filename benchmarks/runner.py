@@ -3,31 +3,25 @@
 import gc
 import multiprocessing
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
+from .processes import end_with_parent
+from .results import Result
 from .timing import release_cuda_memory
 from .workload import OURS, Workload
 
 
-@dataclass(frozen=True)
-class Result:
-    """One implementation's time on one workload, or why there is none."""
-
-    impl: str
-    us: float | None = None
-    rate: str = ""
-    error: str = ""
-
-
-def measure(workload: Workload, peers: bool) -> Iterator[Result]:
-    """Time baracuda, then the controls, then the peers, in this process."""
+def measure(workload: Workload, peers: Sequence[str] | None = None) -> Iterator[Result]:
+    """Time baracuda, the controls and then the peers in this process. `peers` names some; the default is all."""
     try:
         case = workload.build()
+        chosen = {impl: timer for impl, timer in case.peers.items() if peers is None or _among(impl, peers)}
+        timers = {OURS: case.ours, **case.controls, **chosen}
+        case.prepare(timers)
     except Exception as error:
         yield _failure(OURS, error)
         return
-    for impl, timer in {OURS: case.ours, **case.controls, **(case.peers if peers else {})}.items():
+    for impl, timer in timers.items():
         try:
             us = timer()
         except Exception as error:
@@ -41,8 +35,10 @@ def measure(workload: Workload, peers: bool) -> Iterator[Result]:
             yield Result(impl, us, f"{case.nbytes / us / 1e6:.3g} TB/s")
 
 
-def run(workloads: Sequence[Workload], peers: bool) -> Iterator[tuple[Workload, list[Result]]]:
-    """Yield each workload's results as soon as it ends, starting a new worker after one that died."""
+def run(
+    workloads: Sequence[Workload], peers: Sequence[str] | None, timeout_s: float
+) -> Iterator[tuple[Workload, list[Result]]]:
+    """Yield each workload's results as soon as it ends, starting a new worker after one that died or hung."""
     context = multiprocessing.get_context("spawn")
     waiting = list(workloads)
     while waiting:
@@ -54,19 +50,32 @@ def run(workloads: Sequence[Workload], peers: bool) -> Iterator[tuple[Workload, 
         try:
             while waiting:
                 results = []
-                while (result := receiver.recv()) is not None:
+                while (result := _receive(receiver, timeout_s)) is not None:
                     results.append(result)
                 yield waiting.pop(0), results
-        except EOFError:
-            worker.join()
-            died = Result("worker" if results else OURS, error=f"the process ended with code {worker.exitcode}")
-            yield waiting.pop(0), [*results, died]
+        except (EOFError, TimeoutError) as error:
+            worker.join(5 if isinstance(error, EOFError) else 0)
+            reason = str(error) or f"the process ended with code {worker.exitcode}"
+            yield waiting.pop(0), [*results, Result("worker" if results else OURS, error=reason)]
         finally:
             worker.kill()
             worker.join()
 
 
-def _serve(sender: Connection, workloads: Sequence[Workload], peers: bool) -> None:
+def _among(impl: str, peers: Sequence[str]) -> bool:
+    """A peer's name stands for all its variants."""
+    return any(f"{impl} ".startswith(f"{peer} ") for peer in peers)
+
+
+def _receive(receiver: Connection, timeout_s: float) -> Result | None:
+    if not receiver.poll(timeout_s):
+        raise TimeoutError(f"no result within {timeout_s:g} s")
+    result: Result | None = receiver.recv()
+    return result
+
+
+def _serve(sender: Connection, workloads: Sequence[Workload], peers: Sequence[str] | None) -> None:
+    end_with_parent()
     for workload in workloads:
         for result in measure(workload, peers):
             sender.send(result)

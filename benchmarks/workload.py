@@ -1,6 +1,6 @@
 """What a benchmark row is: its inputs, the implementations to time, and the bar that baracuda must clear."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,15 +18,16 @@ class WrongResult(Exception):
 
 @dataclass(frozen=True)
 class Ratio:
-    """A bar on (the fastest implementation whose name starts with `baseline`) / baracuda.
+    """A bar on the baseline's time over baracuda's.
 
-    `recorded_us` is the baseline's time on an H100 80GB HBM3, which stands in when it was not run.
+    The baseline is the control that `against` names, or else the fastest peer. A peer in `aside` solves an easier
+    problem or has means that baracuda's backend lacks; its time is shown beside the baseline's.
     """
 
-    baseline: str
-    recorded_us: float | None
     must: float
     goal: float | None = None
+    against: str | None = None
+    aside: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,17 @@ class Limit:
 
 @dataclass(frozen=True)
 class Case:
-    """One set of inputs and what to time on it. Controls need no other library, so they always run."""
+    """One set of inputs and what to time on it. Controls need no other library, so they always run.
+
+    `prepare` is told which implementations will be timed, before the first of them is.
+    """
 
     ours: Measure
     peers: Mapping[str, Measure] = field(default_factory=dict)
     controls: Mapping[str, Measure] = field(default_factory=dict)
     nbytes: int = 0
     flops: int = 0
+    prepare: Callable[[Collection[str]], None] = lambda impls: None
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Workload:
     build: Callable[[], Case]
     bar: Ratio | Limit | None = None
     group: str = "standard"
-    needs_torch: bool = False
+    needs: str | None = None  # A module without which baracuda's own side cannot run.
 
 
 def expect_close(got: Any, want: Any, tolerance: float) -> None:

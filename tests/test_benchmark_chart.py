@@ -6,23 +6,26 @@ import pytest
 chart = pytest.importorskip("benchmarks.chart", exc_type=ModuleNotFoundError)
 
 TIMES = [
-    ("decode-8x1k", "baracuda", 10),
-    ("decode-8x1k", "flashinfer fa2", 30),
-    ("decode-8x1k", "flashinfer xqa", 25),
     ("decode-64x4k", "baracuda", 730),
-    ("prefill-4x4k", "flashinfer fa3", 1000),
-    ("prefill-32x512", "baracuda", 77),
-    ("prefill-32x512", "torch cudnn", 187),
+    ("decode-64x4k", "fa3", 365),
+    ("decode-64x4k", "flashinfer xqa", 400),
+    ("prefill-4x4k", "baracuda", 400),
+    ("prefill-4x4k", "fa3", 1000),
+    ("prefill-4x4k", "torch cudnn", 100),
+    ("mixed-2k+128x4k", "fa3", 892),
     ("host-run", "baracuda", 12),
     ("sweep-decode-base", "baracuda", 400),
 ]
 
 
-def draw(folder, page, times=TIMES):
-    results = folder / "results.json"
-    results.write_text(json.dumps([{"workload": name, "impl": impl, "us": us} for name, impl, us in times]))
+def write(path, times):
+    path.write_text(json.dumps([{"workload": name, "impl": impl, "us": us} for name, impl, us in times]))
+    return str(path)
+
+
+def draw(folder, page, times=TIMES, *options):
     (folder / "performance.md").write_text(page)
-    chart.main([str(results), "--docs", str(folder)])
+    chart.main([write(folder / "results.json", times), "--docs", str(folder), *options])
     return (folder / "performance.md").read_text(), (folder / "speed.svg").read_text()
 
 
@@ -30,22 +33,32 @@ def marked(group, inside=""):
     return f"<!-- results: {group} -->\n{inside}<!-- end -->\n"
 
 
-def test_the_tables_show_the_measured_rows_and_the_chart_the_standard_ones(tmp_path):
-    page, svg = draw(tmp_path, "above\n" + marked("standard", "stale\n") + "between\n" + marked("sweep"))
+def test_the_tables_show_the_measured_rows_and_every_loss(tmp_path):
+    page, svg = draw(tmp_path, "above\n" + marked("standard", "stale\n") + marked("losses") + marked("sweep"))
     assert [line for line in page.splitlines() if "--" not in line] == [
         "above",
-        "| workload | us | baseline | its us | ratio | cuDNN, us |",
-        "| `decode-64x4k` | 730.0 | flashinfer (recorded) | 365.0 | 0.50 |  |",
-        "| `decode-8x1k` | 10.0 | flashinfer xqa | 25.0 | 2.50 |  |",
-        "| `prefill-32x512` | 77.0 | flashinfer (recorded) | 308.0 | 4.00 | 187.0 |",
+        "| workload | us | baseline | its us | ratio | also, us |",
+        "| `decode-64x4k` | 730 | fa3 | 365 | **0.50** |  |",
+        "| `prefill-4x4k` | 400 | fa3 | 1,000 | 2.50 | torch cudnn: 100 |",
         "| `host-run` | 12.0 |  |  |  |  |",
-        "between",
+        "| workload | us | faster | its us | ratio |",
+        "| `prefill-4x4k` | 400 | torch cudnn | 100 | **0.25** |",
+        "| `decode-64x4k` | 730 | fa3 | 365 | **0.50** |",
         "| workload | us |",
-        "| `sweep-decode-base` | 400.0 |",
+        "| `sweep-decode-base` | 400 |",
     ]
-    assert page.startswith("above\n") and ElementTree.fromstring(svg).tag.endswith("svg")
-    assert "2.50x" in svg and "0.50x" in svg and "prefill-4x4k" not in svg
+    assert ElementTree.fromstring(svg).tag.endswith("svg")
+    assert "2.50x" in svg and "0.50x" in svg and "in one batch" not in svg
     assert draw(tmp_path, page) == (page, svg)
+
+
+def test_a_merged_run_replaces_its_rows_and_marks_the_peers_that_it_left_out(tmp_path):
+    run = write(tmp_path / "run.json", [("decode-64x4k", "baracuda", 200), ("decode-64x4k", "fa3", 500)])
+    page, _ = draw(tmp_path, marked("standard"), TIMES, "--merge", run)
+    assert "| `decode-64x4k` | 200 | flashinfer xqa (recorded) | 400 | 2.00 |" in page
+    saved = json.loads((tmp_path / "results.json").read_text())
+    assert len(saved) == len(TIMES)
+    assert [record["impl"] for record in saved if record.get("recorded")] == ["flashinfer xqa"]
 
 
 @pytest.mark.parametrize(("page", "times"), [("no markers", TIMES), (marked("standard"), [])])

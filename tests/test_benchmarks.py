@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -12,14 +13,23 @@ import pytest
 
 import baracuda as bc
 from benchmarks import __main__ as cli
-from benchmarks import report, runner
+from benchmarks import report, runner, serving
 from benchmarks.attention_problem import Inputs, Problem, batch
 from benchmarks.data import Random
-from benchmarks.runner import Result
+from benchmarks.results import Result, with_recorded
 from benchmarks.workload import Case, Limit, Ratio, Workload, WrongResult, expect_close
-from benchmarks.workloads import WORKLOADS, attention, cache, chunked, experts, host, recurrent, sampling
+from benchmarks.workloads import WORKLOADS, attention, cache, chunked, engine, experts, host, recurrent, sampling
 
 SMALL = {"device": "cpu", "heads": 4, "kv_heads": 2, "head_dim": 16}
+TINY_MODEL = serving.LLAMA_3_8B | {
+    "vocab_size": 200,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
 
 
 def fixed_case(us):
@@ -33,9 +43,7 @@ def wrong_case():
 def test_failing_and_crashing_rows_cost_only_themselves(monkeypatch, tmp_path, capsys):
     builds = {"a": partial(fixed_case, 10.0), "wrong": wrong_case, "crash": partial(os._exit, 7)}
     builds["b"] = partial(fixed_case, 30.0)
-    monkeypatch.setattr(
-        cli, "WORKLOADS", [Workload(name, build, Ratio("peer", 5, 2)) for name, build in builds.items()]
-    )
+    monkeypatch.setattr(cli, "WORKLOADS", [Workload(name, build, Ratio(2)) for name, build in builds.items()])
     assert cli.main(["--json", str(tmp_path / "times.json")]) == 1
     assert json.loads((tmp_path / "times.json").read_text()) == [
         {"workload": "a", "impl": "baracuda", "us": 10.0},
@@ -48,20 +56,48 @@ def test_failing_and_crashing_rows_cost_only_themselves(monkeypatch, tmp_path, c
         assert text in printed
 
 
+def hanging_case():
+    return Case(lambda: 1.0, {"peer": partial(time.sleep, 60)})
+
+
+def test_a_peer_that_hangs_is_given_up_and_our_time_is_kept(monkeypatch):
+    waits = iter([60, 0.1])  # The worker may take any time to start.
+    receive = runner._receive
+    monkeypatch.setattr(runner, "_receive", lambda receiver, _: receive(receiver, next(waits)))
+    ((_, results),) = runner.run([Workload("row", hanging_case)], None, 0)
+    assert results == [Result("baracuda", 1.0), Result("worker", error="no result within 0.1 s")]
+
+
+@pytest.mark.parametrize(
+    ("peers", "timed"),
+    [(None, ["fa", "fa b", "fa3"]), ([], []), (["fa"], ["fa", "fa b"]), (["fa b", "fa3"], ["fa b", "fa3"])],
+)
+def test_peers_are_chosen_by_name_or_variant(peers, timed):
+    prepared, timer = [], lambda: 1.0
+    case = Case(timer, dict.fromkeys(["fa", "fa b", "fa3"], timer), {"copy": timer}, prepare=prepared.extend)
+    results = runner.measure(Workload("row", lambda: case), peers)
+    assert [result.impl for result in results] == prepared == ["baracuda", "copy", *timed]
+
+
 @pytest.mark.parametrize(
     ("bar", "others", "baseline", "status"),
     [
-        (Ratio("peer", 50, 1.5, 3), {"peer a": 40, "peer b": 20, "other": 1}, "peer b", "met"),
-        (Ratio("peer", 50, 1.5, 3), {"peer a": 14}, "peer a", "MISSED"),
-        (Ratio("peer", 50, 1.5, 3), {"peer a": None}, "peer (recorded)", "goal met"),
-        (Ratio("copy", None, 0.7), {}, "copy", "no baseline"),
+        (Ratio(1.5, 3), {"a": 40, "b": 20}, "b", "met"),
+        (Ratio(1.5, 3), {"a": 14}, "a", "MISSED"),
+        (Ratio(1.5, 3), {"a": 40}, "b (recorded)", "goal met"),
+        (Ratio(1.5, 3), {"a": 40, "b": None}, "b (recorded)", "goal met"),
+        (Ratio(1.5, 3), {"a": 40, "b": 50}, "a", "goal met"),
+        (Ratio(1.5, aside=("unpaged",)), {"a": 20, "unpaged": 1}, "a", "met"),
+        (Ratio(0.7, against="copy"), {"a": 1, "copy": 8}, "copy", "met"),
+        (Ratio(0.7, against="copy"), {}, "", "no baseline"),
         (Limit(10), {}, "", "met"),
         (Limit(9), {}, "", "MISSED"),
     ],
 )
-def test_bars_use_the_fastest_variant_or_else_the_record(bar, others, baseline, status):
+def test_the_baseline_is_the_fastest_peer_whether_run_or_recorded(bar, others, baseline, status):
     results = [Result("baracuda", 10.0), *(Result(impl, us) for impl, us in others.items())]
-    verdict = report.judge(Workload("row", wrong_case, bar), results)
+    earlier = [Result("baracuda", 1.0), Result("b", 30.0)]
+    verdict = report.judge(Workload("row", wrong_case, bar), with_recorded(results, earlier))
     assert (verdict.baseline, verdict.status) == (baseline, status)
 
 
@@ -81,7 +117,7 @@ def test_listing_imports_no_peer_and_no_gpu_library():
     code = "import sys, benchmarks.__main__ as cli; cli.main(['--list']); print(*sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True).split()
     assert "decode-64x4k" in printed
-    assert not {"torch", "flashinfer", "onnxruntime", "transformers", "cupy", "wgpu"} & set(printed)
+    assert not {"torch", "flashinfer", "vllm", "transformers", "cupy", "wgpu"} & set(printed)
 
 
 def test_rows_of_repeating_data_equal_the_array():
@@ -116,6 +152,19 @@ def test_checks_catch_wrong_results():
             problem.check(logits, wrong)
 
 
+def test_an_engines_tokens_are_checked_against_the_model():
+    timed = partial(engine.served_us, lambda generate: generate([9, 20, 5], [3, 8, 2], 0.6), cache_bytes=1 << 16)
+    assert engine.checked_us(timed, TINY_MODEL, "cpu") > 0
+
+    def spoilt(model):
+        us, request = timed(model)
+        request.tokens[4] ^= 1
+        return us, request
+
+    with pytest.raises(WrongResult, match="below the best"):
+        engine.checked_us(spoilt, TINY_MODEL, "cpu")
+
+
 SMALL_CASES = {
     "mixed": partial(attention.case, Problem((20, 1, 1), (40, 70, 3), **SMALL), peers=False),
     "window": partial(attention.case, batch(1, 64, 64, page_size=None, window=9, **SMALL), peers=False),
@@ -125,6 +174,8 @@ SMALL_CASES = {
     "cascade": partial(attention.case, batch(3, 1, 84, shared_prefix=64, **SMALL), peers=False),
     "fp8": partial(attention.case, batch(2, 1, 40, kv_dtype="float8_e4m3fn", **SMALL), peers=False),
     "int8": partial(attention.case, batch(2, 1, 40, kv_dtype="int8", **SMALL), peers=False),
+    "softcap": partial(attention.case, batch(2, 9, 40, soft_cap=0.5, **SMALL), peers=False),
+    "cpu-step": partial(engine.cpu_step_case, TINY_MODEL, 20),
     "chunked": partial(chunked.total_case, batch(1, 200, 200, page_size=None, **SMALL), 100),
     "submit": partial(chunked.longest_submit_case, batch(1, 200, 200, page_size=None, **SMALL), 100),
     "host-run": partial(host.run_case, batch(2, 1, 40, **SMALL)),
@@ -144,7 +195,7 @@ SMALL_CASES = {
 
 @pytest.mark.parametrize("name", SMALL_CASES)
 def test_small_workloads_pass_their_checks(name):
-    results = list(runner.measure(Workload(name, SMALL_CASES[name]), peers=False))
+    results = list(runner.measure(Workload(name, SMALL_CASES[name]), peers=[]))
     assert [result.error for result in results if result.error] == []
     assert results[0].impl == "baracuda"
     assert results[0].us > 0

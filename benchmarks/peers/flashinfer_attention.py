@@ -7,25 +7,29 @@ from typing import Any
 import numpy as np
 
 from ..attention_problem import Inputs, offsets
-from ..data import to_numpy
-from ..timing import Run, torch_us
+from ..data import cuda_ints
+from ..timing import Run
 from ..workload import Measure
 
 _WORKSPACE_BYTES = 1 << 30
+_XQA_QUERIES = 16  # As many as one 16-bit word of its mask holds.
 
 
 def variants(inputs: Inputs) -> dict[str, Measure]:
     problem = inputs.problem
-    decoding = max(problem.q_lens) == 1
-    builders: dict[str, Callable[[Inputs], Run]] = {"fa2": _decode if decoding else partial(_prefill, "fa2")}
+    most_queries = max(problem.q_lens)
+    builders: dict[str, Callable[[Inputs], Run]] = {"fa2": _decode if most_queries == 1 else partial(_prefill, "fa2")}
     if problem.shared_prefix:
         builders["cascade"] = _cascade
-    else:
-        if decoding:
-            builders["xqa"] = _xqa
-        if not problem.kv_dtype:
-            builders |= {"fa3": partial(_prefill, "fa3"), "batch": _batch_attention}
-    return {f"flashinfer {name}": partial(_time, build, inputs) for name, build in builders.items()}
+    elif not problem.kv_dtype:
+        builders |= {"fa3": partial(_prefill, "fa3"), "batch": _batch_attention}
+        if most_queries > 1:
+            builders["fmha_v2"] = _fmha_v2
+        if most_queries > 1 and problem.q_lens[-1] == 1:
+            builders["pod"] = _pod
+    if min(problem.q_lens) == most_queries <= _XQA_QUERIES and not problem.shared_prefix:
+        builders["xqa"] = _xqa
+    return {f"flashinfer {name}": partial(inputs.time_peer, build) for name, build in builders.items()}
 
 
 def decode_calls(inputs: Inputs) -> tuple[Run, Run]:
@@ -34,17 +38,10 @@ def decode_calls(inputs: Inputs) -> tuple[Run, Run]:
 
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(_workspace(), use_tensor_cores=True, backend="fa2")
     q, kv = _tensors(inputs)
-    table, sizes = _ints(*inputs.problem.csr), _sizes(inputs)
+    table, sizes = cuda_ints(*inputs.problem.csr), _sizes(inputs)
     plan = partial(wrapper.plan, *table, *sizes, q_data_type=q.dtype, kv_data_type=kv[0].dtype)
     plan()
     return plan, partial(wrapper.run, q, kv)
-
-
-def _time(build: Callable[[Inputs], Run], inputs: Inputs) -> float:
-    run = build(inputs)
-    # With 8-bit KV, some of its kernels round queries and weights to 8 bits too.
-    inputs.check(to_numpy(run()), 0.15 if inputs.problem.kv_dtype else 0.02)
-    return torch_us(run)
 
 
 def _decode(inputs: Inputs) -> Run:
@@ -56,8 +53,9 @@ def _prefill(backend: str, inputs: Inputs) -> Run:
 
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend=backend)
     q, kv = _tensors(inputs)
-    table = _ints(offsets(inputs.problem.q_lens), *inputs.problem.csr)
-    wrapper.plan(*table, *_sizes(inputs), causal=True, q_data_type=q.dtype, kv_data_type=kv[0].dtype)
+    table = cuda_ints(offsets(inputs.problem.q_lens), *inputs.problem.csr)
+    types = {"q_data_type": q.dtype, "kv_data_type": kv[0].dtype}
+    wrapper.plan(*table, *_sizes(inputs), causal=True, logits_soft_cap=inputs.problem.soft_cap, **types)
     return partial(wrapper.run, q, kv)
 
 
@@ -66,20 +64,63 @@ def _batch_attention(inputs: Inputs) -> Run:
 
     problem, wrapper = inputs.problem, flashinfer.BatchAttention()
     heads, kv_heads, head_dim, page_size = _sizes(inputs)
-    table = _ints(offsets(problem.q_lens), *problem.csr[:2], problem.kv_lens)
-    wrapper.plan(*table, heads, kv_heads, head_dim, head_dim, page_size, causal=True)
+    table, cap = cuda_ints(offsets(problem.q_lens), *problem.csr[:2], problem.kv_lens), problem.soft_cap or 0.0
+    wrapper.plan(*table, heads, kv_heads, head_dim, head_dim, page_size, causal=True, logits_soft_cap=cap)
     q, kv = _tensors(inputs)
-    return lambda: wrapper.run(q, kv)[0]
+    return lambda: wrapper.run(q, kv, logits_soft_cap=cap)[0]
 
 
 def _xqa(inputs: Inputs) -> Run:
     import flashinfer
+    import torch
 
-    problem = inputs.problem
-    width = max(map(len, problem.pages))
-    table = _ints([np.pad(pages, (0, width - len(pages))) for pages in problem.pages], problem.kv_lens)
-    arguments = *_tensors(inputs), _workspace(), *table, max(problem.kv_lens)
-    return partial(flashinfer.decode.xqa_batch_decode_with_kv_cache, *arguments, bmm1_scale=problem.head_dim**-0.5)
+    problem, queries = inputs.problem, inputs.problem.q_lens[0]
+    options = {"bmm1_scale": problem.head_dim**-0.5, "q_len_per_req": queries}
+    if queries > 1:  # A bit for each new token that a query sees.
+        (bits,) = cuda_ints([[[(2 << query) - 1] for query in range(queries)]] * len(problem.q_lens))
+        options["mask"] = bits.view(torch.uint16)
+    arguments = *_tensors(inputs), _workspace(), *cuda_ints(problem.block_table, problem.kv_lens), max(problem.kv_lens)
+    return partial(flashinfer.decode.xqa_batch_decode_with_kv_cache, *arguments, **options)
+
+
+def _fmha_v2(inputs: Inputs) -> Run:
+    """TensorRT-LLM's prefill kernel. It wants each page's K and V side by side in one pool."""
+    import flashinfer
+    import torch
+
+    problem, (q, kv) = inputs.problem, _tensors(inputs)
+    arrays = problem.block_table, problem.kv_lens, offsets(problem.q_lens), offsets(problem.kv_lens)
+    table, lengths, q_starts, kv_starts = cuda_ints(*arrays)
+    return partial(
+        flashinfer.prefill.trtllm_fmha_v2_prefill,
+        (q, torch.stack(kv, 1).transpose(2, 3).contiguous()),
+        "Q_PAGED_KV_HND",
+        _workspace(),
+        seq_lens=lengths,
+        max_q_len=max(problem.q_lens),
+        max_kv_len=max(problem.kv_lens),
+        bmm1_scale=problem.head_dim**-0.5,
+        bmm2_scale=1.0,
+        batch_size=len(problem.q_lens),
+        cum_seq_lens_q=q_starts,
+        cum_seq_lens_kv=kv_starts,
+        block_tables=table,
+        logits_soft_cap_scale=problem.soft_cap,
+    )
+
+
+def _pod(inputs: Inputs) -> Run:
+    """Prefills and then decodes, which share each multiprocessor in one launch."""
+    import flashinfer
+
+    problem, (q, kv) = inputs.problem, _tensors(inputs)
+    prefills, tables = problem.q_lens.index(1), []
+    for seqs in (slice(prefills), slice(prefills, None)):
+        q_starts, pages = offsets(problem.q_lens[seqs]), problem.pages[seqs]
+        tables += cuda_ints(q_starts, offsets(map(len, pages)), np.concatenate(pages), problem.csr[2][seqs])
+    wrapper, tokens = flashinfer.BatchPODWithPagedKVCacheWrapper(_workspace()), sum(problem.q_lens[:prefills])
+    wrapper.plan(*tables, *_sizes(inputs), q_data_type=q.dtype)
+    return partial(wrapper.run, q[:tokens], kv, q[tokens:], kv, causal_p=True)
 
 
 def _cascade(inputs: Inputs) -> Run:
@@ -91,10 +132,10 @@ def _cascade(inputs: Inputs) -> Run:
     wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace())
     q, kv = _tensors(inputs)
     wrapper.plan(
-        _ints([0, len(q)], offsets(problem.q_lens)),
-        _ints([0, shared], offsets(map(len, own))),
-        _ints(problem.pages[0][:shared], np.concatenate(own)),
-        _ints([page_size], problem.csr[2]),
+        cuda_ints([0, len(q)], offsets(problem.q_lens)),
+        cuda_ints([0, shared], offsets(map(len, own))),
+        cuda_ints(problem.pages[0][:shared], np.concatenate(own)),
+        cuda_ints([page_size], problem.csr[2]),
         *_sizes(inputs),
         q_data_type=q.dtype,
     )
@@ -109,12 +150,6 @@ def _sizes(inputs: Inputs) -> tuple[int, int, int, int]:
     problem = inputs.problem
     assert problem.page_size
     return problem.heads, problem.kv_heads, problem.head_dim, problem.page_size
-
-
-def _ints(*arrays: Any) -> list[Any]:
-    import torch
-
-    return [torch.tensor(np.asarray(array), dtype=torch.int32, device="cuda") for array in arrays]
 
 
 def _workspace() -> Any:

@@ -8,6 +8,8 @@ from ..attention_problem import MASK_BLOCK, Inputs
 from ..data import to_numpy
 from ..timing import Run, torch_us
 
+CUDNN = "torch cudnn"
+
 
 def cudnn_us(inputs: Inputs) -> float:
     import torch

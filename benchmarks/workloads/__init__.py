@@ -1,9 +1,9 @@
 """Every workload, from one module for each family."""
 
-from . import attention, cache, chunked, experts, host, recurrent, sampling, step
+from . import attention, cache, chunked, eager, engine, experts, host, recurrent, sampling
 
 WORKLOADS = [
     workload
-    for family in (attention, chunked, sampling, experts, recurrent, cache, step, host)
+    for family in (attention, chunked, sampling, experts, recurrent, cache, host, eager, engine)
     for workload in family.WORKLOADS
 ]

@@ -75,8 +75,8 @@ def _schedule_us(pool_factor: int, seqs: int, prompt: int, steps: int = 64) -> f
 
 
 WORKLOADS = [
-    Workload("defragment-1gib", partial(defragment_case, "cuda", 512), Ratio("copy", None, 0.7), "extra"),
+    Workload("defragment-1gib", partial(defragment_case, "cuda", 512), Ratio(0.7, against="copy"), "extra"),
     Workload("schedule-256", partial(schedule_case, 1), Limit(500), "extra"),
     # No slower, within the noise of a host timer.
-    Workload("schedule-256-pool-x10", partial(schedule_case, 10), Ratio("small pool", None, 0.9), "extra"),
+    Workload("schedule-256-pool-x10", partial(schedule_case, 10), Ratio(0.9, against="small pool"), "extra"),
 ]

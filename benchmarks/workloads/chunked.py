@@ -55,6 +55,6 @@ def _checked(inputs: Inputs, max_ms: float) -> Callable[..., None]:
 
 
 WORKLOADS = [
-    Workload("wgpu-chunked-64k", partial(total_case, _LONG, _MAX_MS), Ratio("unsplit", None, 1 / 1.15), "extra"),
+    Workload("wgpu-chunked-64k", partial(total_case, _LONG, _MAX_MS), Ratio(1 / 1.15, against="unsplit"), "extra"),
     Workload("wgpu-chunked-64k-submit", partial(longest_submit_case, _LONG, _MAX_MS), Limit(2e3 * _MAX_MS), "extra"),
 ]

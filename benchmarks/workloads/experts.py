@@ -105,10 +105,10 @@ def argsort_case(device_name: str, rows: int = 64, width: int = 128_256) -> Case
 
 def _workloads() -> Iterator[Workload]:
     for name, build, bar in (
-        ("moe-1tok", partial(moe_case, tokens=1), Ratio("torch grouped_mm", 33.9, 1.2, 1.5)),
-        ("moe-4096tok", partial(moe_case, tokens=4096), Ratio("torch grouped_mm", 464, 0.9, 1.3)),
-        ("route-4096x128-top8", partial(route_case), Ratio("torch", 39.3, 3, 5)),
-        ("argsort-64x128k", partial(argsort_case), Ratio("torch", 679, 0.8, 2)),
+        ("moe-1tok", partial(moe_case, tokens=1), Ratio(1.25, 1.6)),
+        ("moe-4096tok", partial(moe_case, tokens=4096), Ratio(1.12, 1.4)),
+        ("route-4096x128-top8", partial(route_case), Ratio(3.8, 6)),
+        ("argsort-64x128k", partial(argsort_case), Ratio(1.7, 2.3)),
     ):
         yield Workload(name, partial(build, "cuda"), bar)
         yield Workload(f"wgpu-{name}", partial(build, "wgpu"), group="wgpu-ops")

@@ -82,7 +82,7 @@ def _first_call_us(device: str, q_len: int) -> float:
 
 WORKLOADS = [
     Workload("host-run", partial(run_case, _SMALL), Limit(15)),
-    Workload("host-run-torch", partial(run_case, _SMALL, torch_tensors=True), Limit(28), needs_torch=True),
+    Workload("host-run-torch", partial(run_case, _SMALL, torch_tensors=True), Limit(28), needs="torch"),
     Workload("host-plan-skewed", partial(plan_case, SKEWED), Limit(400)),
     Workload("host-first-call", partial(first_call_case, "cuda", 1), Limit(5e6)),
     Workload("host-first-call-prefill", partial(first_call_case, "cuda", 1024), Limit(5e6), "extra"),

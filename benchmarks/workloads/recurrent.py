@@ -9,6 +9,7 @@ import numpy as np
 import baracuda as bc
 
 from ..data import Random, default_dtype, to_numpy
+from ..peers import flashinfer_gdn
 from ..timing import copy_us, device_us, torch_us
 from ..workload import Case, Ratio, Workload, expect_close, spread
 
@@ -53,8 +54,15 @@ def gdn_case(device_name: str, seqs: int, tokens: int, heads: int = 32, dim: int
         check(state, *run())
         return torch_us(run)
 
+    def flashinfer(build: Callable[..., Callable[[], Any]]) -> float:
+        state = new_state()
+        run = build(*(x.torch() for x in (*inputs, state)), scale)
+        check(state, *run())
+        return torch_us(run)
+
+    peers = {"fla": fla} | {name: partial(flashinfer, build) for name, build in flashinfer_gdn.variants(tokens).items()}
     nbytes = sum(x.nbytes for x in inputs) + q.nbytes + 2 * 4 * seqs * heads * dim * dim
-    return Case(ours, {"fla": fla} if device.backend == "cuda" else {}, nbytes=nbytes)
+    return Case(ours, peers if device.backend == "cuda" else {}, nbytes=nbytes)
 
 
 def scan_case(device_name: str, seqs: int, tokens: int, heads: int = 64, dim: int = 64, width: int = 128) -> Case:
@@ -117,10 +125,10 @@ def _against_copy(device: Any, run: Callable[[], Any], check: Callable[[Any, Any
 
 
 def _workloads() -> Iterator[Workload]:
-    near_copy = Ratio("copy", None, 0.7)
+    near_copy = Ratio(0.7, against="copy")
     for name, build, seqs, tokens, bar, group in (
-        ("gdn-decode-64", gdn_case, 64, 1, Ratio("fla", 95.8, 0.97, 1.02), "standard"),
-        ("gdn-prefill-1x8k", gdn_case, 1, 8192, Ratio("fla", 525, 0.7, 1.3), "standard"),
+        ("gdn-decode-64", gdn_case, 64, 1, Ratio(1.0, 1.06), "standard"),
+        ("gdn-prefill-1x8k", gdn_case, 1, 8192, Ratio(1.7, 2.5), "standard"),
         ("scan-decode-64", scan_case, 64, 1, near_copy, "extra"),
         ("scan-prefill-1x8k", scan_case, 1, 8192, None, "extra"),
         ("conv-decode-1024", conv_case, 1024, 1, near_copy, "extra"),

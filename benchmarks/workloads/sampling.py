@@ -81,19 +81,19 @@ def _flashinfer(problem: Problem) -> float:
 
 
 def _workloads() -> Iterator[Workload]:
-    for name, problem, recorded_us, must, goal in (
-        ("sample-k50-p0.9-b1", Problem(1, 50), 58.6, 2, 4),
-        ("sample-k50-p0.9-b64", Problem(64, 50), 73.0, 1.5, 3),
-        ("sample-k50-p0.9-b256", Problem(256, 50), 153, 1.5, 2.8),
-        ("sample-p0.9-b1", Problem(1, None), 55.1, 1.5, 3),
-        ("sample-p0.9-b64", Problem(64, None), 132, 1.5, 4),
-        ("sample-p0.9-b256", Problem(256, None), 269, 1.5, 3.5),
+    for name, problem, must, goal in (
+        ("sample-k50-p0.9-b1", Problem(1, 50), 4.3, 6),
+        ("sample-k50-p0.9-b64", Problem(64, 50), 2.7, 4),
+        ("sample-k50-p0.9-b256", Problem(256, 50), 2.5, 3.2),
+        ("sample-p0.9-b1", Problem(1, None), 3.8, 5.5),
+        ("sample-p0.9-b64", Problem(64, None), 2.7, 4.5),
+        ("sample-p0.9-b256", Problem(256, None), 3.2, 4.5),
     ):
-        yield Workload(name, partial(case, problem), Ratio("flashinfer", recorded_us, must, goal))
+        yield Workload(name, partial(case, problem), Ratio(must, goal))
         yield Workload(f"wgpu-{name}", partial(case, replace(problem, device="wgpu")), group="wgpu-ops")
         for shape, deviation in (("flat", 0.01), ("equal", 0.0), ("peaked", 30.0)):
             build = partial(case, replace(problem, deviation=deviation), problem)
-            yield Workload(f"{name}-{shape}", build, Ratio("standard logits", None, 1 / 3), "distributions")
+            yield Workload(f"{name}-{shape}", build, Ratio(1 / 3, against="standard logits"), "distributions")
 
 
 WORKLOADS = list(_workloads())
