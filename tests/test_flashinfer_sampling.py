@@ -18,6 +18,10 @@ def fi(request, place):
     return shim if request.param == "shim" else pytest.importorskip("flashinfer")
 
 
+# For what the shim itself decides. A software adapter would spend long on hundreds of rows, and show nothing more.
+not_on_wgpu = pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+
+
 def only(tokens):
     kept = np.where(np.isin(np.arange(len(PROBS)), tokens), PROBS, 0)
     return kept / kept.sum()
@@ -77,6 +81,7 @@ def test_indices_seeds_and_rows_with_nothing_to_draw(fi, place):
 
 
 @pytest.mark.parametrize("half", [{"seed": 1}, {"offset": 4}])
+@not_on_wgpu
 def test_a_seed_or_an_offset_alone_leaves_the_draw_to_the_generator(fi, place, half):
     probs, generator = torch.tensor([PROBS] * 64, device=place), torch.Generator(place)
     draws = [fi.sampling_from_probs(probs, **half).tolist() for _ in "ab"]
@@ -84,6 +89,7 @@ def test_a_seed_or_an_offset_alone_leaves_the_draw_to_the_generator(fi, place, h
     assert draws[0] != draws[1] and draws[2] == draws[3]
 
 
+@not_on_wgpu
 def test_seeds_and_offsets_take_all_64_bits(place):
     probs, big = torch.tensor([PROBS] * 64, device=place), 2**64 - 5
     unsigned = torch.tensor([big], dtype=torch.uint64, device=place)
@@ -92,6 +98,7 @@ def test_seeds_and_offsets_take_all_64_bits(place):
 
 
 @pytest.mark.parametrize("as_tensor", [False, True])
+@not_on_wgpu
 def test_filters_beyond_their_ranges_keep_all_or_the_likeliest(place, as_tensor):
     probs = torch.tensor([PROBS] * 300, device=place)
 
@@ -110,6 +117,7 @@ def test_filters_beyond_their_ranges_keep_all_or_the_likeliest(place, as_tensor)
     assert_close(shim.top_p_renorm_probs(probs, given(0.0))[0], only([1]))
 
 
+@not_on_wgpu
 def test_five_million_draws_from_a_few_long_rows(place):
     probs = torch.zeros(3, 32_000, device=place)
     probs[0, :8], probs[2, -8:] = torch.tensor(PROBS), torch.tensor(PROBS)
@@ -125,6 +133,7 @@ def test_five_million_draws_from_a_few_long_rows(place):
     assert draws[0] == draws[1] and len(set(map(tuple, draws))) == 3
 
 
+@not_on_wgpu
 def test_draws_with_filters_of_their_own_go_in_independent_chunks(place, monkeypatch):
     monkeypatch.setattr(shim._drawing, "_CHUNK", 8 * 100)
     top_k = torch.tensor([1, 3] * 125, device=place)
@@ -132,6 +141,7 @@ def test_draws_with_filters_of_their_own_go_in_independent_chunks(place, monkeyp
     assert set(tokens[::2]) == {1} and set(tokens[1::2]) == {1, 3, 5} and tokens[:100] != tokens[100:200]
 
 
+@not_on_wgpu
 def test_under_a_permutation_top_k_follows_the_draw_and_top_p_the_row(fi, place):
     probs, indices = torch.tensor([PROBS] * 200, device=place), torch.arange(200, device=place).flip(0).int()
     narrow = torch.arange(200, device=place) < 100
