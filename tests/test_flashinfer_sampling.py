@@ -18,7 +18,7 @@ def fi(request, place):
     return shim if request.param == "shim" else pytest.importorskip("flashinfer")
 
 
-# For what the shim itself decides. A software adapter would spend long on hundreds of rows, and show nothing more.
+# For what the shim itself decides. A software adapter would compile many kernels, and show nothing more.
 not_on_wgpu = pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 
 

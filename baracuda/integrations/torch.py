@@ -32,12 +32,12 @@ class _NoGradient(bc.Unsupported, RuntimeError):
     """Also a RuntimeError, as torch's own refusals of a backward pass are."""
 
 
-@torch.library.custom_op("baracuda::refuse_gradient", mutates_args=())
-def _refuse_gradient(op: str, output_gradients: list[Tensor]) -> Tensor:
+def _raise_no_gradient(op: str, output_gradients: list[Tensor]) -> Tensor:
     """An op, because a compiler traces the backward pass ahead of time: this raises only when that pass runs."""
     raise _NoGradient(f"{op}: there is no backward pass, so autograd cannot go through it")
 
 
+_refuse_gradient = torch.library.custom_op("baracuda::refuse_gradient", _raise_no_gradient, mutates_args=())
 _refuse_gradient.register_fake(lambda op, output_gradients: output_gradients[0].new_empty(()))
 
 

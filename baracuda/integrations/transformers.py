@@ -48,14 +48,14 @@ def _refuse_in_class_tables(name: str) -> None:
 
     @functools.wraps(check)
     def checked(model: Any, *arguments: Any, **options: Any) -> str:
-        chosen = check(model, *arguments, **options)
+        chosen: str = check(model, *arguments, **options)
         for module in map(inspect.getmodule, type(model).__mro__ if chosen == name else ()):
             for table_name, table in getattr(module, "__dict__", {}).items():
                 if table_name.endswith("_ATTENTION_CLASSES"):
                     table.setdefault(name, _refuse_own_attention)
         return chosen
 
-    transformers.PreTrainedModel.get_correct_attn_implementation = checked  # type: ignore[method-assign,assignment]
+    transformers.PreTrainedModel.get_correct_attn_implementation = checked
 
 
 def _refuse_own_attention(config: Any, *_: Any, **__: Any) -> NoReturn:
@@ -92,7 +92,7 @@ def _follows_sdpa(config_class: type) -> bool:
     return bool(models) and all(model._supports_sdpa and model._can_set_attn_implementation() for model in models)
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

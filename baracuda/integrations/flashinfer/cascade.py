@@ -90,11 +90,15 @@ class MultiLevelCascadeAttentionWrapper:
         if pos_encoding_mode != "NONE":
             raise bc.Unsupported(f"{self._op}: pos_encoding_mode={pos_encoding_mode!r} is not supported")
         arrays = qo_indptr_arr, paged_kv_indptr_arr, paged_kv_indices_arr, paged_kv_last_page_len
+        batches = self._by_level("index tensor", arrays)
         with ExitStack() as planned:
-            for level, batch in zip(self._levels, self._by_level("index tensor", arrays), strict=True):
+            for level, (qo_indptr, indptr, indices, last_page_len) in zip(self._levels, batches, strict=True):
                 planned.enter_context(level._undone_on_error())
                 level.plan(
-                    *batch,
+                    qo_indptr,
+                    indptr,
+                    indices,
+                    last_page_len,
                     num_qo_heads=num_qo_heads,
                     num_kv_heads=num_kv_heads,
                     head_dim_qk=head_dim,
