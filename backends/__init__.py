@@ -1,8 +1,9 @@
 """Devices: they allocate, copy, compile and launch, and know no op."""
 
 from .base import Array, Device, Graph, HostValue, Limits, Program
+from .foreign import library
 from .host import HOST
-from .interop import ArrayKind, identity, kind_of, view
+from .interop import ArrayKind, kind_of, view
 from .registry import device, devices, missing_backends
 from .signature import Argument, Buffer, KernelSource, Scalar, TensorMap
 from .strided import ALIGNMENT, packed_strides
@@ -24,8 +25,8 @@ __all__ = [
     "TensorMap",
     "device",
     "devices",
-    "identity",
     "kind_of",
+    "library",
     "missing_backends",
     "packed_strides",
     "view",

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -49,6 +50,19 @@ class Program(Protocol):
 
     def prepare(self, grid: Grid, values: Mapping[str, Any]) -> Any:
         """Pack one launch, for `Device.submit`. The launch does not keep its arrays alive."""
+
+
+class Sources(Protocol):
+    """A repeated call's arrays with their addresses, and its changing kernel arguments."""
+
+    arrays: list[Any]
+    addresses: list[int]
+    scalars: dict[str, Any]
+
+
+# For each array argument that moves: an index into `Sources`, and the offset in bytes from that array's address.
+Places = Mapping[str, tuple[int, int]]
+Rebinder = Callable[[Sources], Any]
 
 
 @dataclass(frozen=True)
@@ -99,6 +113,11 @@ class HostValue(Array):
     __slots__ = ()
 
 
+class _Watch(threading.local):
+    # While this is a list, it gathers the arrays whose elements the thread looks at on the host.
+    reads: list[Array] | None = None
+
+
 class Device(ABC):
     """A place where arrays live and kernels run. A `stream` is a CUDA handle, with None for the current one."""
 
@@ -106,6 +125,7 @@ class Device(ABC):
     description: str
     limits: Limits
     dlpack_device: tuple[int, int]
+    watch = _Watch()
 
     def __init__(self) -> None:
         self.programs: dict[KernelSource, Program] = {}
@@ -175,6 +195,8 @@ class Device(ABC):
             self._fill_new(array, _raw_bytes(host), stream)
 
     def read(self, array: Array, stream: int | None = None) -> HostArray:
+        if self.watch.reads is not None:
+            self.watch.reads.append(array)
         if not array.size:
             return np.empty(array.shape, array.dtype)
         with self.room_for("a copy of an array"):
@@ -221,6 +243,17 @@ class Device(ABC):
     def weighed(self, launch: Any, share: float) -> Any:
         """The launch, marked as taking this part of the time that one submit may take."""
         return launch
+
+    def rebinder(self, launch: Any, values: Mapping[str, Any], places: Places, scalars: Set[str]) -> Rebinder | None:
+        """A function that gives the launch, prepared from `values`, for other arrays and other values of `scalars`.
+
+        It keeps no array alive. What it returns must be submitted before it is called again.
+        """
+        return None
+
+    def shared_buffers(self, addresses: list[int], more: list[int]) -> object:
+        """Which of all these addresses are in one allocation, on a backend whose launches depend on that."""
+        return None
 
     def expose(self, array: Array) -> Any:
         """The same memory as the backend's own array type."""

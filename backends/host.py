@@ -15,20 +15,28 @@ from .signature import KernelSource
 from .strided import ALIGNMENT
 
 
+class _Allocation(np.ndarray[Any, Any]):
+    """Bytes that know their address, which NumPy is slow to tell."""
+
+    start: int
+
+
 class HostDevice(Device):
     name = "cpu"
     description = "NumPy"
     limits = Limits("cpu")
     dlpack_device = (1, 0)
 
-    def wrap(self, host: HostArray) -> Array:
+    def wrap(self, host: HostArray, address: int | None = None) -> Array:
         size = host.itemsize
         strides = tuple([step // size for step in host.strides])
-        array = HostValue(self, host, host.ctypes.data, host.shape, host.dtype, strides)
+        array = HostValue(self, host, address or host.ctypes.data, host.shape, host.dtype, strides)
         array.exposed = host
         return array
 
     def expose(self, array: Array) -> HostArray:
+        if self.watch.reads is not None:
+            self.watch.reads.append(array)
         if array.exposed is None:
             array.exposed = self._as_numpy(array)
         return array.exposed  # type: ignore[no-any-return]
@@ -36,14 +44,18 @@ class HostDevice(Device):
     def _as_numpy(self, array: Array) -> HostArray:
         if not array.size:
             return np.empty(array.shape, array.dtype)
+        owner, size = array.owner, array.dtype.itemsize
+        strides = [step * size for step in array.strides]
+        if type(owner) is _Allocation:
+            return np.ndarray(array.shape, array.dtype, owner, array.address - owner.start, strides)
         interface = {
             "version": 3,
-            "data": (array.address, not array.owner.flags.writeable),
+            "data": (array.address, not owner.flags.writeable),
             "shape": array.shape,
-            "strides": tuple(step * array.dtype.itemsize for step in array.strides),
+            "strides": tuple(strides),
             "typestr": dtypes.bits(array.dtype).str,
         }
-        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array.owner)).view(array.dtype)
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(array.dtype)
 
     def read(self, array: Array, stream: int | None = None) -> HostArray:
         with self.room_for("a copy of an array"):
@@ -64,10 +76,10 @@ class HostDevice(Device):
 
     def _allocate(self, nbytes: int, stream: int | None) -> tuple[Any, int]:
         try:
-            memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+            memory = _Allocation(nbytes + ALIGNMENT, np.uint8)
         except MemoryError as error:
             raise Unsupported(f"cpu has no room for an array of {nbytes} bytes") from error
-        start = memory.ctypes.data
+        start = memory.start = memory.ctypes.data
         return memory, start + -start % ALIGNMENT
 
     def _clear(self, array: Array, stream: int | None) -> None:

@@ -1,10 +1,7 @@
 """Other libraries' arrays: viewing them in place, and making results of the same kind."""
 
 import sys
-from collections.abc import Hashable
 from typing import Any
-
-import numpy as np
 
 from baracuda.dtypes import DType
 
@@ -27,6 +24,9 @@ class ArrayKind:
     def empty(self, device: Device, shape: Shape, dtype: DType, stream: int | None) -> Any:
         """A new result for kernels to fill."""
         return device.allocate(shape, dtype, stream)
+
+    def address(self, result: Any) -> int:
+        return result.address  # type: ignore[no-any-return]
 
     def deliver(self, result: Any, stream: int | None) -> Any:
         """What the caller gets, once the kernels that fill a result are queued."""
@@ -53,8 +53,14 @@ class _CuPy(ArrayKind):
     def empty(self, device: Any, shape: Shape, dtype: DType, stream: int | None) -> Any:
         return device.expose(device.allocate(shape, dtype, stream))
 
+    def address(self, result: Any) -> int:
+        return result.data.ptr  # type: ignore[no-any-return]
+
 
 class _CudaTorch(ArrayKind):
+    def address(self, result: Any) -> int:
+        return result.data_ptr()  # type: ignore[no-any-return]
+
     def stream(self, device: Any) -> int | None:
         return int(device.torch_stream())
 
@@ -90,23 +96,6 @@ def kind_of(x: Any) -> ArrayKind:
     if cuda_index(x) is not None:
         return _DLPack(x.__array_namespace__()) if hasattr(x, "__array_namespace__") else _ARRAY
     return _NUMPY
-
-
-def identity(x: Any) -> Hashable:
-    """A key that is equal for arguments that give the same launches. It is on the hot path of every plan."""
-    if x is None:
-        return None
-    cls: Any = type(x)
-    if cls is Array:
-        return x.key  # type: ignore[no-any-return]
-    if cls is float or cls is int or cls is bool:
-        return x  # type: ignore[no-any-return]
-    if library(x) == "torch":
-        # A host tensor's values, which may have changed, can be part of a launch.
-        return (x.data_ptr(), x.shape, x.stride(), x.dtype) if x.is_cuda else object()
-    if library(x) == "cupy":
-        return (x.data.ptr, x.shape, x.strides, x.dtype, cls)
-    return x.item() if isinstance(x, np.generic) else object()
 
 
 def view(x: Any, what: str, stream: int | None = None) -> Array:

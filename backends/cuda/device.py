@@ -3,7 +3,7 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -16,14 +16,14 @@ from baracuda import dtypes
 from baracuda.dtypes import HostArray
 from baracuda.errors import InvalidInput, Unsupported
 
-from ..base import Array, Device, Graph, Limits, Program
+from ..base import Array, Device, Graph, Limits, Places, Program, Rebinder
 from ..foreign import cuda_index, from_torch_type, library
 from ..signature import KernelSource
 from .calls import check, current
 from .capture import hold_for_graph, is_capturing, outside_capture, release_dead_graphs
 from .compiler import cached_cubin, target_for
 from .memory import Memory, Quarantine
-from .program import CudaProgram
+from .program import CudaLaunch, CudaProgram
 
 OLDEST_ARCH = 75
 # The cards that a newer one can stand in for: the arch, and the shared memory that a block may have.
@@ -127,6 +127,9 @@ class CudaDevice(Device):
                 launch.run(handle)
         finally:
             self._quarantine.note_work(handle)
+
+    def rebinder(self, launch: CudaLaunch, values: Mapping[str, Any], places: Places, scalars: Set[str]) -> Rebinder:
+        return launch.program.rebinder(launch, places, scalars)
 
     def is_capturing(self, stream: int | None) -> bool:
         return is_capturing(self.resolve_stream(stream, ""))

@@ -3,14 +3,14 @@
 import ctypes
 import itertools
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from cuda.bindings import driver
 
 from baracuda.errors import Unsupported
 
-from ..base import Array, Grid
+from ..base import Array, Grid, Places, Rebinder, Sources
 from ..signature import Argument, Buffer, KernelSource, Scalar, TensorMap
 from .calls import check, current
 
@@ -18,6 +18,8 @@ _SCALAR_CODES = {"i32": "i4x", "u32": "I4x", "f32": "f4x", "index": "q"}
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _TENSOR_MAP_BYTES = 128
 _MAX_COORDINATE = 2**31
+# The addresses for which a launch keeps each of its tensor maps: enough for a model's layers.
+_MAX_TENSOR_MAPS = 128
 
 
 def _code(argument: Argument) -> str:
@@ -52,6 +54,26 @@ def _tensor_map(array: Array, box: tuple[int, ...]) -> bytes:
     return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
 
 
+class _MovedMaps(dict[int, bytes]):
+    """One tensor map, for each address that its array has had."""
+
+    def __init__(self, encoded: bytes, context: Any) -> None:
+        self._context = context
+        # The driver wants a map aligned to its size.
+        self._memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+        self._start = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % _TENSOR_MAP_BYTES
+        ctypes.memmove(self._start, encoded, _TENSOR_MAP_BYTES)
+        self._map = driver.CUtensorMap(self._start)
+
+    def __missing__(self, address: int) -> bytes:
+        if len(self) >= _MAX_TENSOR_MAPS:
+            self.clear()
+        with current(self._context):
+            check(driver.cuTensorMapReplaceAddress(self._map, address))
+        moved = self[address] = ctypes.string_at(self._start, _TENSOR_MAP_BYTES)
+        return moved
+
+
 class CudaProgram:
     def __init__(self, source: KernelSource, cubin: bytes, arch: int, context: Any) -> None:
         self.source, self._context = source, context
@@ -83,14 +105,40 @@ class CudaProgram:
                 with current(self._context):
                     value = b"" if value is None else _tensor_map(value, argument.box)
             fields.append(value)
-        packed = ctypes.create_string_buffer(self._layout.pack(*fields))
+        packed = ctypes.create_string_buffer(self._layout.pack(*fields), self._layout.size)
         start = ctypes.addressof(packed)
         pointers = (ctypes.c_void_p * len(fields))(*(start + offset for offset in self._offsets))
         return CudaLaunch(self, blocks, packed, pointers)
 
+    def rebinder(self, launch: "CudaLaunch", places: Places, scalars: Set[str]) -> Rebinder:
+        """It patches the launch in place, since the driver copies the arguments when it queues or captures a kernel."""
+        packed = memoryview(launch.packed).cast("B")
+        words = packed.cast("Q")
+        pointers, maps, numbers = [], [], []
+        for argument, at in zip(self.source.arguments, self._offsets, strict=True):
+            if argument.name in scalars:
+                numbers.append((struct.Struct("<" + _code(argument)).pack_into, at, argument.name))
+            elif argument.name in places and isinstance(argument, Buffer):
+                pointers.append((at // words.itemsize, *places[argument.name]))
+            elif argument.name in places:
+                field = packed[at : at + _TENSOR_MAP_BYTES]
+                maps.append((field, _MovedMaps(bytes(field), self._context), *places[argument.name]))
+
+        def rebind(sources: Sources) -> CudaLaunch:
+            addresses = sources.addresses
+            for word, index, offset in pointers:
+                words[word] = addresses[index] + offset
+            for field, moved, index, offset in maps:
+                field[:] = moved[addresses[index] + offset]
+            for pack_into, at, name in numbers:
+                pack_into(packed, at, sources.scalars[name])
+            return launch
+
+        return rebind
+
 
 class CudaLaunch:
-    __slots__ = ("_config", "_function", "_memory", "_parameters", "_stream")
+    __slots__ = ("_config", "_function", "_parameters", "_pointers", "_stream", "packed", "program")
 
     def __init__(self, program: CudaProgram, blocks: tuple[int, ...], packed: Any, pointers: Any) -> None:
         config = self._config = driver.CUlaunchConfig()
@@ -101,7 +149,7 @@ class CudaLaunch:
             config.attrs = program.attributes
             config.numAttrs = len(program.attributes)
         self._function = program.function
-        self._memory = (packed, pointers)
+        self.program, self.packed, self._pointers = program, packed, pointers
         self._parameters = ctypes.addressof(pointers)
         self._stream = 0
 

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ import wgpu
 from baracuda.dtypes import HostArray
 from baracuda.errors import Unsupported
 
-from ..base import Array, Device, Graph, Limits, Program
+from ..base import Array, Device, Graph, Limits, Places, Program, Rebinder
 from ..signature import KernelSource
 from .memory import OFFSET_BITS, OFFSET_MASK, Block, Pool
 from .program import Dispatch, WebGpuProgram
@@ -162,6 +162,14 @@ class WebGpuDevice(Device):
 
     def weighed(self, launch: Dispatch, share: float) -> Dispatch:
         return launch._replace(share=share)
+
+    def rebinder(self, launch: Dispatch, values: Mapping[str, Any], places: Places, scalars: Set[str]) -> Rebinder:
+        return launch.program.rebinder(launch, values, places, scalars)
+
+    def shared_buffers(self, addresses: list[int], more: list[int]) -> object:
+        # An input in the buffer of an output is bound as writable, which takes another pipeline.
+        serials = [address >> OFFSET_BITS for address in addresses + more]
+        return list(map(serials.index, serials))
 
     def _refuse_while_recording(self, what: str) -> None:
         if self._recording is not None:

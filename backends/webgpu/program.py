@@ -1,7 +1,7 @@
 """A WGSL pipeline, its cached bind groups, and dispatches packed ahead of time."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 import wgpu
@@ -9,13 +9,14 @@ from wgpu.backends.wgpu_native import _api as native
 
 from baracuda.errors import Error, Unsupported
 
-from ..base import Array, Grid, Limits
+from ..base import Array, Grid, Limits, Places, Rebinder, Sources
 from ..signature import Buffer, KernelSource, Scalar
 from .memory import OFFSET_MASK, Block
 
 ARGUMENT_BYTES = 256
 # The block serial, offset and size of a binding.
 RANGE = struct.Struct("3Q")
+Range = tuple[int, int, int]
 _BINDING_ALIGNMENT = 256
 _MAX_GROUPS = 65535
 # A flat grid beyond one axis is folded into rows this long; see flat_group in lib/types.wgsl.j2.
@@ -32,6 +33,10 @@ class Dispatch(NamedTuple):
     groups: tuple[int, ...]
     # The part that it takes of the time that one submit may take; 0 if that is not known.
     share: float = 0.0
+
+
+def _field(scalar: Scalar, value: Any) -> Any:
+    return int(value) & 0xFFFFFFFF if scalar.type == "index" else value
 
 
 def _shader_module(gpu: Any, source: KernelSource) -> Any:
@@ -84,10 +89,30 @@ class WebGpuProgram:
             bound, first = self._range(buffer, values[buffer.name])
             ranges.append(RANGE.pack(*bound))
             fields.append(first)
-        for scalar in self._scalars:
-            value = values[scalar.name]
-            fields.append(int(value) & 0xFFFFFFFF if scalar.type == "index" else value)
+        fields += [_field(scalar, values[scalar.name]) for scalar in self._scalars]
         return Dispatch(self, b"".join(ranges), self._packing.pack(*fields), (*map(int, groups), 1, 1)[:3])
+
+    def rebinder(self, launch: Dispatch, values: Mapping[str, Any], places: Places, scalars: Set[str]) -> Rebinder:
+        first_ranges = [RANGE.pack(*bound) for bound in RANGE.iter_unpack(launch.ranges)]
+        first_fields = list(self._packing.unpack(launch.arguments))
+        moving = [
+            (at, buffer, *places[buffer.name], *_reach(values[buffer.name]))
+            for at, buffer in enumerate(self._buffers)
+            if buffer.name in places
+        ]
+        numbers = [(at, s) for at, s in enumerate(self._scalars, len(self._buffers)) if s.name in scalars]
+
+        def rebind(sources: Sources) -> Dispatch:
+            ranges, fields = first_ranges.copy(), first_fields.copy()
+            for at, buffer, index, offset, before, size in moving:
+                whole = sources.arrays[index]
+                bound, fields[at] = self._bind(buffer, whole.owner.block, whole.address + offset, before, size)
+                ranges[at] = RANGE.pack(*bound)
+            for at, scalar in numbers:
+                fields[at] = _field(scalar, sources.scalars[scalar.name])
+            return Dispatch(self, b"".join(ranges), self._packing.pack(*fields), launch.groups, launch.share)
+
+        return rebind
 
     def bind_group(self, ranges: bytes) -> Any:
         """Make and cache the bind group for these ranges."""
@@ -111,20 +136,30 @@ class WebGpuProgram:
             if serial in self._blocks:
                 self._blocks[serial].bound_in.discard((self, ranges))
 
-    def _range(self, buffer: Buffer, array: Array | None) -> tuple[tuple[int, int, int], int]:
+    def _range(self, buffer: Buffer, array: Array | None) -> tuple[Range, int]:
         if array is None or not array.size:
             return (0, 0, _BINDING_ALIGNMENT), 0
-        block: Block = array.owner.block
-        start, size = 0, block.size
+        block = array.owner.block
+        reach = _reach(array) if block.size > self._limits.binding_bytes else (0, 0)
+        return self._bind(buffer, block, array.address, *reach)
+
+    def _bind(self, buffer: Buffer, block: Block, address: int, before: int, size: int) -> tuple[Range, int]:
+        """The binding and the first element of an array that spans `size` bytes, from `before` its address."""
+        offset = address & OFFSET_MASK
         # Binding the whole buffer lets all its views share one bind group.
+        if block.size <= self._limits.binding_bytes:
+            return (block.serial, 0, block.size), offset // buffer.dtype.itemsize
+        start = (offset - before) // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
+        size += offset - before - start
+        size += -size % 16
         if size > self._limits.binding_bytes:
-            low, size = array.span()
-            start = (low & OFFSET_MASK) // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
-            size += (low & OFFSET_MASK) - start
-            size += -size % 16
-            if size > self._limits.binding_bytes:
-                raise Unsupported(
-                    f"{self._name}: {buffer.name} spans {size} bytes, beyond this adapter's binding limit of "
-                    f"{self._limits.binding_bytes} bytes"
-                )
-        return (block.serial, start, size), ((array.address & OFFSET_MASK) - start) // buffer.dtype.itemsize
+            raise Unsupported(
+                f"{self._name}: {buffer.name} spans {size} bytes, beyond this adapter's binding limit of "
+                f"{self._limits.binding_bytes} bytes"
+            )
+        return (block.serial, start, size), (offset - start) // buffer.dtype.itemsize
+
+
+def _reach(array: Array) -> tuple[int, int]:
+    low, size = array.span()
+    return array.address - low, size

@@ -4,7 +4,9 @@ Nothing runs before `finish`, so a call that fails validation changes nothing.
 """
 
 import math
+import threading
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -61,6 +63,29 @@ def _rounded(host: HostArray) -> HostArray:
         return host.astype(dtypes.F32)
 
 
+def _on_views(function: Callable[..., None], *arguments: Any) -> None:
+    function(*[x.host if isinstance(x, Array) else x for x in arguments])
+
+
+@dataclass
+class Result:
+    """An array that the op writes."""
+
+    array: Array
+    # The caller's object for it, which `finish` replaces with the one that it returns.
+    handed: Any
+    given: bool
+    present: Callable[[Any], Any] | None = None
+
+
+class _Observer(threading.local):
+    # Told of each call of this thread that is about to run; None stands for one that was remembered.
+    on_finish: "Callable[[Call | None], None] | None" = None
+
+
+observer = _Observer()
+
+
 class Call:
     """`arrays` are the op's array arguments: results are of the first one's kind, and any may name the device."""
 
@@ -75,8 +100,12 @@ class Call:
             self.view("the first array", arrays[0])
         self.stream = self.kind.stream(self.device) if stream is None else self.device.resolve_stream(stream, op)
         self.launches: list[Any] = []
-        # False once the launches depend on host values, so that a plan may not run them again.
-        self.replayable = not self.on_cpu and not self.kind.on_host
+        # For each launch on a GPU, its kernel's arguments.
+        self.launch_values: list[dict[str, Any]] = []
+        self.scratches: list[Array] = []
+        self.uploads: list[Array] = []
+        # False if the host has work to do after the launches, so that they cannot simply be submitted again.
+        self.replayable = self.on_cpu or not self.kind.on_host
         # What the launches use and the caller may not hold.
         self.keep: list[object] = []
         # A plan replaces these two.
@@ -84,8 +113,8 @@ class Call:
         self.submit: Callable[[list[Any], int | None, object], None] = self.device.submit
         self._copies_back: list[tuple[Array, Array]] = []
         self._changes_back: list[tuple[Array, Array]] = []
-        # For each result, by id: the array, the caller's object for it, and whether the caller gave it.
-        self._results: dict[int, tuple[Array, Any, bool]] = {}
+        # By the id of the array.
+        self.results: dict[int, Result] = {}
 
     def error(self, message: str) -> InvalidInput:
         return InvalidInput(f"{self.op}: {message}")
@@ -161,7 +190,8 @@ class Call:
         self._check_writable(name, x, target)
         array = self.input(name, _rounded(target.host))
         self._changes_back.append((array, target))
-        self._results[id(array)] = (array, x, True)
+        self.results[id(array)] = Result(array, x, True)
+        self.replayable = False
         return array
 
     def output(self, name: str, out: Any, shape: Shape, dtype: DType, layout: Layout = "packed") -> Array:
@@ -169,12 +199,16 @@ class Call:
         if out is None:
             made = self.kind.empty(self.device, shape, dtype, self.stream)
             array = self.view(name, made)
-            self._results[id(array)] = (array, made, False)
+            self.results[id(array)] = Result(array, made, False)
             return array
         target = self.view(name, out, (dtype,))
         if target.shape != shape:
             raise self.error(f"expected {name} of shape {shape}, got {target.shape}")
         return self._writable(name, out, target, layout, read_first=False)
+
+    def present(self, result: Array, function: Callable[[Any], Any]) -> None:
+        """Hand a new result back as `function` of it, such as a transposed view."""
+        self.results[id(result)].present = function
 
     def outs(self, out: Any, count: int) -> tuple[Any, ...]:
         """The `out=` of an op with several results, as one entry for each."""
@@ -187,6 +221,7 @@ class Call:
         shape = (int(shape),) if isinstance(shape, int | np.integer) else shape
         memory = self.allocate_scratch(math.prod(shape) * dtype.itemsize)
         self.keep.append(memory)
+        self.scratches.append(memory)
         return Array(self.device, memory.owner, memory.address, shape, dtype)
 
     def launch(self, kernel: Kernel, grid: int | Shape, /, **values: Any) -> None:
@@ -200,8 +235,18 @@ class Call:
             written = [owners[b.name] for b in kernel.buffers if b.write and b.name in owners]
             aliased = frozenset(b.name for b in kernel.buffers if not b.write and owners.get(b.name) in written)
         self.launches.append(kernel.program(self.device, aliased).prepare(grid, values))
+        names = [argument.name for argument in kernel.arguments] + [PACK.name] * (PACK.name in values)
+        self.launch_values.append({name: values[name] for name in names})
         # torch's allocator looks after its own tensors in a graph, and holding them would stop their reuse.
         self.keep += [v for v in values.values() if isinstance(v, Array) and not hasattr(v.owner, "data_ptr")]
+
+    def compute(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Add a step on the cpu device. Arguments that are Arrays reach `function` as NumPy's views of them.
+
+        Arrays may also lie in tuples, lists, dicts and dataclasses, and those stay Arrays. A step with a closure or
+        any other object works, but its call is not remembered.
+        """
+        self.launches.append(partial(_on_views, function, *arguments))
 
     def pack(self, kernel: Kernel, values: dict[str, Any]) -> None:
         """Copy packable arrays into their shared binding. `launch` does it, unless `values` has it already.
@@ -221,7 +266,7 @@ class Call:
     def copy(self, source: Array, dest: Array) -> None:
         """Add a copy between two device arrays of one shape, with any strides and types."""
         if self.on_cpu:
-            self.launches.append(lambda: _copy_on_host(source.host, dest.host))
+            self.compute(_copy_on_host, source, dest)
         else:
             kernel, grid, values = copy_launch(source, dest)
             self.launch(kernel, grid, **values)
@@ -231,6 +276,8 @@ class Call:
         for source, dest in self._copies_back:
             if dest.device is self.device:
                 self.copy(source, dest)
+        if observer.on_finish is not None:
+            observer.on_finish(self)
         self.submit(self.launches, self.stream, self.keep)
         for source, dest in self._copies_back:
             if dest.device is not self.device:
@@ -238,19 +285,23 @@ class Call:
         for source, dest in self._changes_back:
             updated = self.device.read(source, self.stream)
             np.copyto(dest.host, updated, where=updated != _rounded(dest.host))
-        entries = [self._results[id(result)] for result in results]
-        handed = tuple(made if given else self.kind.deliver(made, self.stream) for _, made, given in entries)
+        entries = [self.results[id(result)] for result in results]
+        for entry in entries:
+            if not entry.given:
+                made = self.kind.deliver(entry.handed, self.stream)
+                entry.handed = made if entry.present is None else entry.present(made)
+        handed = tuple(entry.handed for entry in entries)
         return handed if len(handed) > 1 else handed[0] if handed else None
 
     def _place(self, array: Array, dtype: DType, layout: Layout) -> Array:
+        if array.dtype == dtype and array.device is self.device and self._addresses(array, layout):
+            return array
         if self.is_host_value(array):
-            self.replayable = False
             host = _saturated(array.host, dtype).astype(dtype, copy=False)
             if self.on_cpu:
-                return HOST.wrap(host if layout != "packed" else np.asarray(host, order="C"))
-            return self.device.upload(host, self.stream)
-        if array.dtype == dtype and self._addresses(array, layout):
-            return array
+                return HOST.wrap(np.asarray(host, order="C"))
+            self.uploads.append(self.device.upload(host, self.stream))
+            return self.uploads[-1]
         staged = self.scratch(array.shape, dtype)
         self.copy(array, staged)
         return staged
@@ -259,7 +310,9 @@ class Call:
         return (layout != "packed" or array.is_contiguous) if self.on_cpu else has_layout(array, layout)
 
     def _check_writable(self, name: str, given: Any, target: Array) -> None:
-        if isinstance(given, list | tuple | int | float) or (target.device is HOST and not target.host.flags.writeable):
+        if isinstance(given, list | tuple | int | float) or (
+            target.device is HOST and not target.owner.flags.writeable
+        ):
             raise self.error(f"expected {name} to be an array that can be written, got a read-only one or a list")
         if target.size and any(n > 1 and step == 0 for n, step in zip(target.shape, target.strides, strict=True)):
             raise self.error(f"expected {name} to have an element of its own for each index, got a broadcast view")
@@ -273,12 +326,12 @@ class Call:
             array = target.strided(target.shape, target.strides)
         else:
             self.replayable &= target.device is self.device
-            if read_first and target.device is HOST:
+            if read_first and target.device is not self.device:
                 array = self.device.upload(target.host, self.stream)
             else:
                 array = self.scratch(target.shape, target.dtype)
                 if read_first:
                     self.copy(target, array)
             self._copies_back.append((array, target))
-        self._results[id(array)] = (array, given, True)
+        self.results[id(array)] = Result(array, given, True)
         return array

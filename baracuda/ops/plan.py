@@ -1,18 +1,16 @@
-"""What all plans share: a run's launches are prepared once for each set of arrays, and then only submitted."""
+"""What all plans share: their memory, and runs that are prepared once for each signature and then only submitted."""
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from .. import backends, dtypes
-from ..backends import Array, ArrayKind, identity
-from ..dtypes import DType
+from ..backends import Array
 from ..errors import Error, InvalidInput
 from .call import Call
+from .repeat import Memo, unwrapped
 
-_MAX_REPLAYS = 2048
 P = TypeVar("P", bound="Plan")
 
 
@@ -25,14 +23,6 @@ class PlanInfo:
     kernels: tuple[str, ...]
     accumulator: str = "float32"
     deterministic: bool = True
-
-
-class _Known(NamedTuple):
-    """For one set of inputs: the results' kind and forms, and the launches for each set of results."""
-
-    kind: ArrayKind
-    forms: list[tuple[tuple[int, ...], DType]]
-    replays: dict[Hashable, list[Any]]
 
 
 @dataclass
@@ -50,8 +40,7 @@ class Plan(ABC):
         self._op = op
         self.device = backends.device(device)
         self._memory = _Memory()
-        self._known: dict[Hashable, _Known] = {}
-        self._replay_count = 0
+        self._memo = Memo()
         self._closed = False
 
     @property
@@ -90,8 +79,7 @@ class Plan(ABC):
 
     def _forget_launches(self) -> None:
         """To be called when an update changes what `_record` would do."""
-        self._known.clear()
-        self._replay_count = 0
+        self._memo.clear()
 
     def _accepts(self, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> bool:
         """Whether `_run` would take these arguments. Nothing runs."""
@@ -104,44 +92,25 @@ class Plan(ABC):
 
     def _run(self, inputs: tuple[Any, ...], outs: tuple[Any, ...], stream: Any) -> Any:
         """`inputs` holds every array and scalar that the launches depend on; a None in `outs` is allocated."""
-        key = (*map(identity, inputs), len(outs))
-        known = self._known.get(key)
-        if known is not None:
-            kind, forms, replays = known
-            handle = kind.stream(self.device) if stream is None else self.device.resolve_stream(stream, self._op)
-            for out in outs:
-                if out is None:
-                    made = [kind.empty(self.device, *forms[i], handle) if x is None else x for i, x in enumerate(outs)]
-                    outs = tuple(made)
-                    break
-            launches = replays.get((*map(identity, outs),))
-            if launches is not None:
-                keep = (self._memory, inputs, outs) if type(inputs[0]) is Array else self._memory
-                self._submit(launches, handle, keep)
-                return outs if len(outs) > 1 else outs[0] if outs else None
-        return self._record_and_run(key, inputs, outs, stream)
+        values = (*inputs, *outs)
+        results = self._memo.replay(len(outs), values, stream, self._submit, self._memory)
+        if results is NotImplemented:
+            results = self._memo.record(len(outs), values, lambda: self._record_and_run(inputs, outs, stream), self)
+        return results
 
     def _submit(self, launches: list[Any], stream: int | None, keep: object) -> None:
         self.device.submit(launches, stream, keep)
 
-    def _record_and_run(self, key: Hashable, inputs: tuple[Any, ...], outs: tuple[Any, ...], stream: Any) -> Any:
+    def _record_and_run(self, inputs: tuple[Any, ...], outs: tuple[Any, ...], stream: Any) -> Any:
         self._check_open()
+        inputs = unwrapped(inputs)
         call = Call(self._op, self.device, stream, *inputs)
         taken, handle = itertools.count(), call.stream
         call.allocate_scratch = lambda nbytes: self._scratch(next(taken), nbytes, handle)
         call.submit = self._submit
         arrays = self._record(call, inputs, outs)
         call.keep.append(self._memory)
-        handed = call.finish(*arrays)
-        if call.replayable and not any(type(part) is object for part in key):  # type: ignore[attr-defined]
-            if self._replay_count >= _MAX_REPLAYS:
-                self._forget_launches()
-            made = handed if len(arrays) > 1 else (handed,) * len(arrays)
-            forms = [(array.shape, array.dtype) for array in arrays]
-            known = self._known.setdefault(key, _Known(call.kind, forms, {}))
-            known.replays[(*map(identity, made),)] = call.launches
-            self._replay_count += 1
-        return handed
+        return call.finish(*arrays)
 
     def _scratch(self, index: int, nbytes: int, stream: int | None) -> Array:
         """Runs follow one another, so the n-th scratch array of each can be the same memory."""

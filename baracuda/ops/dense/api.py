@@ -1,7 +1,6 @@
 """Embedding, RMSNorm, RoPE, the SiLU gate and casts. Arithmetic is f32 whatever the storage type."""
 
 import math
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -12,9 +11,11 @@ from ...dtypes import F32, FLOATS, HostArray, names, resolve
 from ...errors import InvalidInput
 from ..call import Call, Layout
 from ..overlap import apart_from
+from ..repeat import remembered
 from . import host, kernels
 
 
+@remembered
 def embedding(ids: Any, table: Any, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
     """`table[ids]`, for a table `[V, D]`. A device id that is out of range gives zeros.
 
@@ -31,7 +32,7 @@ def embedding(ids: Any, table: Any, *, out: Any = None, device: Any = None, stre
     ids = call.indices("ids", ids, 0, vocabulary)
     result = call.output("out", out, (*ids.shape, width), dtype, _layout(ids.ndim + 1))
     if call.on_cpu:
-        call.launches.append(partial(host.embedding, ids.host, [block.host for block in blocks], result.host))
+        call.compute(host.embedding, ids, result, *blocks)
     elif result.size:
         rows, first = kernels.Rows(call.limits.backend, dtype, width), 0
         values = dict(kernels.addressing(out=result), ids=ids, vocabulary=vocabulary)
@@ -42,6 +43,7 @@ def embedding(ids: Any, table: Any, *, out: Any = None, device: Any = None, stre
     return call.finish(result)
 
 
+@remembered
 def rms_norm(
     x: Any,
     weight: Any,
@@ -73,8 +75,7 @@ def rms_norm(
             raise call.error(f"expected residual of shape {x.shape}, got {residual.shape}")
     result = call.output("out", out, x.shape, x.dtype, _layout(x.ndim))
     if call.on_cpu:
-        summed = None if residual is None else residual.host
-        call.launches.append(partial(host.rms_norm, x.host, weight.host, float(eps), summed, result.host))
+        call.compute(host.rms_norm, x, weight, float(eps), residual, result)
     elif x.size:
         kernel = kernels.rms_norm(kernels.Rows(call.limits.backend, x.dtype, width), weight.dtype, residual is not None)
         call.launch(kernel, x.size // width, **kernels.addressing(**arrays, out=result), weight=weight, eps=float(eps))
@@ -93,6 +94,7 @@ def rope_table(frequencies: Any, length: int) -> HostArray:
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(F32)
 
 
+@remembered
 def rope(x: Any, positions: Any, table: Any, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
     """Rotate x `[T, H, D]` by `positions` `[T]`, pairing lanes i and i + D/2 as Llama does. `out` may be `x`.
 
@@ -109,7 +111,7 @@ def rope(x: Any, positions: Any, table: Any, *, out: Any = None, device: Any = N
     positions = call.indices("positions", positions, 0, len(table), (tokens,))
     result = call.output("out", out, x.shape, x.dtype, "rows")
     if call.on_cpu:
-        call.launches.append(partial(host.rope, x.host, positions.host, table.host, result.host))
+        call.compute(host.rope, x, positions, table, result)
     elif x.size:
         half = kernels.Rows(call.limits.backend, x.dtype, width // 2)
         values = dict(kernels.addressing(x=x, out=result), positions=positions, table=table, length=len(table))
@@ -117,6 +119,7 @@ def rope(x: Any, positions: Any, table: Any, *, out: Any = None, device: Any = N
     return call.finish(result)
 
 
+@remembered
 def silu_gate(gate: Any, up: Any, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
     """`gate * sigmoid(gate) * up`, for arrays of one shape and dtype. `out` may be either."""
     call = Call("silu_gate", device, stream, gate, up, out)
@@ -125,7 +128,7 @@ def silu_gate(gate: Any, up: Any, *, out: Any = None, device: Any = None, stream
         raise call.error(f"expected up of gate's shape and dtype, got {up} and {gate}")
     result = call.output("out", out, gate.shape, gate.dtype, _layout(gate.ndim))
     if call.on_cpu:
-        call.launches.append(partial(host.silu_gate, gate.host, up.host, result.host))
+        call.compute(host.silu_gate, gate, up, result)
     elif gate.size:
         rows = kernels.Rows(call.limits.backend, gate.dtype, gate.shape[-1])
         values = kernels.addressing(gate=gate, up=up, out=result)
@@ -133,6 +136,7 @@ def silu_gate(gate: Any, up: Any, *, out: Any = None, device: Any = None, stream
     return call.finish(result)
 
 
+@remembered
 def cast(x: Any, dtype: Any, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
     """A copy of x in another of the float types, rounded to nearest."""
     call = Call("cast", device, stream, x, out)

@@ -9,7 +9,7 @@ def _wide(x: HostArray) -> HostArray:
     return x.astype(F32, copy=False)
 
 
-def embedding(ids: HostArray, blocks: list[HostArray], out: HostArray) -> None:
+def embedding(ids: HostArray, out: HostArray, *blocks: HostArray) -> None:
     out[...] = 0
     first = 0
     for block in blocks:

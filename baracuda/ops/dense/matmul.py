@@ -8,8 +8,10 @@ from ..gemm.launch import record
 from ..gemm.rows import has_contiguous_rows, place_rows
 from ..gemm.spec import Gemm, check_operands
 from ..gemm.weights import place_weights
+from ..repeat import remembered
 
 
+@remembered
 def linear(
     x: Any,
     weight: Any,

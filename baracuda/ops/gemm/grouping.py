@@ -22,7 +22,7 @@ def _kernel(threads: int) -> Kernel:
 def record_sort(call: Call, ids: Array, pairs: Array, sorted_ids: Array, offsets: Array) -> None:
     """A stable sort of flat `ids`. Those that name no expert come last, as -1."""
     if call.on_cpu:
-        call.launches.append(lambda: host.sort_pairs(ids.host, pairs.host, sorted_ids.host, offsets.host))
+        call.compute(host.sort_pairs, ids, pairs, sorted_ids, offsets)
         return
     kernel = _kernel(1024 if call.limits.backend == "cuda" and ids.size > 4096 else 256)
     arrays = {"ids": ids, "pairs": pairs, "sorted_ids": sorted_ids, "offsets": offsets}

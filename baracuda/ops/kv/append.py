@@ -1,6 +1,5 @@
 """Appending keys and values to pages."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,8 @@ from ...backends import Array
 from ...layouts import lives_on_device
 from ..alignment import is_vectorizable
 from ..call import Call, Layout
+from ..repeat import remembered_with
+from ..signature import Varying
 from . import host
 from .kernels import append_launch
 from .spec import (
@@ -23,7 +24,18 @@ from .spec import (
     spec_of_pages,
 )
 
+_MIN_SCALE, _MAX_SCALE = float(np.finfo(np.float32).smallest_normal), float(np.finfo(np.float32).max)
 
+
+def _mark_scales(options: dict[str, Any]) -> None:
+    """An FP8 model has other scales in each layer."""
+    for name, argument in ("k_scale", "k_divisor"), ("v_scale", "v_divisor"):
+        scale = options.get(name)
+        if type(scale) is float and _MIN_SCALE <= scale <= _MAX_SCALE:
+            options[name] = Varying(scale, {argument: scale})
+
+
+@remembered_with(_mark_scales)
 def append_kv(
     k: Any,
     v: Any,
@@ -77,8 +89,7 @@ def record_append(
         pages = as_nhd(call.op, call.inout(f"{side}_pages", pages, layout=_layout(pages)), layout)
         sides[side] = rows, pages, scale
         if call.on_cpu:
-            scales = scale.host if isinstance(scale, Array) else np.array(scale, np.float32)
-            call.launches.append(partial(host.append, rows.host, pages.host, slots.host, scales))
+            call.compute(host.append, rows, pages, slots, scale)
     if not call.on_cpu:
         kernel, grid, values = append_launch(spec, slots, sides)
         call.launch(kernel, grid, **values)

@@ -1,5 +1,7 @@
 """The cpu device's append and moves."""
 
+from typing import Any
+
 import numpy as np
 
 from ... import dtypes
@@ -10,7 +12,7 @@ _FP8_MAX = {dtypes.E4M3: 448, dtypes.E5M2: 57344}
 _TILE_BYTES = 16 << 20
 
 
-def append(rows: HostArray, pages: HostArray, slots: HostArray, scale: HostArray) -> None:
+def append(rows: HostArray, pages: HostArray, slots: HostArray, scale: Any) -> None:
     """`pages` are NHD. `scale` receives INT8's scales, or holds FP8's divisors."""
     valid = (slots >= 0) & (slots < pages.shape[0] * pages.shape[1])
     if not valid.all():
@@ -28,7 +30,7 @@ def append(rows: HostArray, pages: HostArray, slots: HostArray, scale: HostArray
             values = np.nan_to_num(np.rint(values / steps.astype(np.float32)[..., None])).clip(-127, 127)
         elif pages.dtype in dtypes.QUANTIZED:
             limit = _FP8_MAX[pages.dtype]
-            values = (values / scale[..., None]).clip(-limit, limit)
+            values = (values / np.asarray(scale, np.float32)[..., None]).clip(-limit, limit)
         pages[at] = values.astype(pages.dtype)
 
 

@@ -3,10 +3,12 @@
 from typing import Any
 
 from ..call import Call
+from ..repeat import remembered
 from .launch import record
 from .states import flatten, place
 
 
+@remembered
 def merge_state(
     out_a: Any, lse_a: Any, out_b: Any, lse_b: Any, *, out: Any = None, device: Any = None, stream: Any = None
 ) -> Any:
@@ -17,6 +19,7 @@ def merge_state(
     return _merge("merge_state", (out_a, lse_a, out_b, lse_b), False, out, device, stream)
 
 
+@remembered
 def merge_states(outs: Any, lses: Any, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
     """The (out, lse) of any number of states, stacked on axis 0 or given as lists of arrays."""
     return _merge("merge_states", *flatten("merge_states", outs, lses), out, device, stream)

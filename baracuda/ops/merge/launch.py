@@ -7,7 +7,7 @@ from typing import Any
 from ... import dtypes
 from ...arithmetic import ceil_div
 from ...backends import Array
-from ...dtypes import F32, DType
+from ...dtypes import F32, DType, HostArray
 from ...kernel import Buffer, Kernel, Scalar
 from ..call import Call
 from . import host
@@ -49,9 +49,7 @@ def record(call: Call, stacks: list[State], out: Any, lse_out: Any, live: Array 
     shape, dtype = first.out.shape[1:], first.out.dtype
     result = State(call.output("out", out, shape, dtype), call.output("the lse's out", lse_out, shape[:-1], F32))
     if call.on_cpu:
-        states = [state for stack in stacks for state in zip(stack.out.host, stack.lse.host, strict=True)]
-        count = len(states) if live is None else live.host[0]
-        call.launches.append(lambda: host.merge(states[:count], result.out.host, result.lse.host))
+        call.compute(_merge_on_host, stacks, live, *result)
         return result
     inputs = {"first": first.out, "first_lse": first.lse, "rest": rest.out, "rest_lse": rest.lse}
     rows, width = result.lse.size, shape[-1]
@@ -67,3 +65,8 @@ def record(call: Call, stacks: list[State], out: Any, lse_out: Any, live: Array 
         states=sum(len(stack.out) for stack in stacks),
     )
     return result
+
+
+def _merge_on_host(stacks: list[State], live: HostArray | None, out: HostArray, lse: HostArray) -> None:
+    states = [state for stack in stacks for state in zip(stack.out.host, stack.lse.host, strict=True)]
+    host.merge(states if live is None else states[: live[0]], out, lse)

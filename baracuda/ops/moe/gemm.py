@@ -9,9 +9,11 @@ from ..gemm.launch import record
 from ..gemm.rows import place_rows
 from ..gemm.spec import Gemm, Grouping, check_operands
 from ..gemm.weights import place_weights
+from ..repeat import remembered
 from .routing import MAX_EXPERTS, Routing, check_pairs
 
 
+@remembered
 def moe_gemm(
     x: Any,
     weights: Any,

@@ -8,6 +8,7 @@ from ... import dtypes
 from ..call import Call
 from ..gemm.grouping import record_sort
 from ..overlap import apart_from
+from ..repeat import remembered
 
 MAX_EXPERTS = 1 << 16
 # Some software adapters stop an invocation after 65,535 loop iterations; this many pairs take half of them.
@@ -28,7 +29,11 @@ class Routing:
     shape: tuple[int, ...]
     num_experts: int
 
+    def _call_arguments(self) -> tuple[Any, ...]:
+        return self.sorted_token_ids, self.expert_ids, self.offsets, self.shape, self.num_experts
 
+
+@remembered
 def moe_route(expert_ids: Any, num_experts: int, *, out: Any = None, device: Any = None, stream: Any = None) -> Routing:
     """Sort the pairs of `expert_ids` [T, topk] once, for each `moe_gemm` of a layer. Nothing is read back.
 

@@ -11,11 +11,13 @@ from ...dtypes import F32, DType, HostArray
 from ...kernel import Buffer, Kernel, Scalar
 from ..call import Call
 from ..overlap import apart_from
+from ..repeat import remembered
 
 _THREADS = 256
 _MAX_TOPK = 1 << 14
 
 
+@remembered
 def moe_sum(parts: Any, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
     """[T, topk, N] from `moe_gemm`, summed over topk in f32 and in a fixed order: [T, N] in the same dtype."""
     call = Call("moe_sum", device, stream, parts, out)
@@ -26,7 +28,7 @@ def moe_sum(parts: Any, *, out: Any = None, device: Any = None, stream: Any = No
     result = call.output("out", out, (tokens, n), view.dtype)
     source = apart_from(call, call.input("parts", view), result)
     if call.on_cpu:
-        call.launches.append(lambda: _sum_on_host(source.host, result.host))
+        call.compute(_sum_on_host, source, result)
     else:
         size = view.dtype.itemsize
         width = math.gcd(n, 16 // size) if call.limits.backend == "cuda" else 4 // size

@@ -7,12 +7,14 @@ from ...arithmetic import ceil_div, round_up
 from ...backends import Array
 from ..alignment import is_vectorizable
 from ..call import Call
+from ..repeat import remembered
 from . import host, spec, tiling
 from .launch import RUN, launch
 from .sequences import Batching
 from .states import States
 
 
+@remembered
 def causal_conv1d(
     x: Any,
     weight: Any,
@@ -58,13 +60,26 @@ def causal_conv1d(
 
     if call.on_cpu:
         layer = partial(host.conv, weight=weight, bias=bias, silu=activation is not None)
-        call.launches.append(partial(host.run, layer, [x.transpose(0, 2, 1)], y.transpose(0, 2, 1), states))
+        call.launches.append(
+            partial(
+                host.run,
+                layer,
+                [x.transpose(0, 2, 1)],
+                y.transpose(0, 2, 1),
+                states.array,
+                states.sequences,
+                states.update,
+            )
+        )
     else:
         _Convolution(call, x, weight, bias, y, states, silu=activation is not None).add_launches()
-    made, state = states.finish(result)
     if transposed:
-        made = made.transpose(0, 2, 1) if isinstance(made, Array) else made.swapaxes(1, 2)
-    return made, state
+        call.present(result, _channels_first)
+    return states.finish(result)
+
+
+def _channels_first(y: Any) -> Any:
+    return y.transpose(0, 2, 1) if isinstance(y, Array) else y.swapaxes(1, 2)
 
 
 def _channels_are_adjacent(x: Array) -> bool:

@@ -8,6 +8,7 @@ from ...arithmetic import ceil_div
 from ...backends import Array
 from ..alignment import is_vectorizable
 from ..call import Call, Layout
+from ..repeat import remembered
 from . import host, spec, tiling
 from .chunked import divide, launch_chunked
 from .launch import RUN, launch
@@ -15,6 +16,7 @@ from .sequences import Batching, Sequences
 from .states import States
 
 
+@remembered
 def gated_delta_rule(
     q: Any,
     k: Any,
@@ -76,7 +78,9 @@ def gated_delta_rule(
 
     if call.on_cpu:
         layer = partial(host.delta_chunked if long else host.delta_recurrent, scale=scalars["scale"])
-        call.launches.append(partial(host.run, layer, list(inputs.values()), result, states))
+        call.launches.append(
+            partial(host.run, layer, list(inputs.values()), result, states.array, states.sequences, states.update)
+        )
         return states.finish(result)
     if long:
         launch_chunked(

@@ -8,12 +8,14 @@ from ...arithmetic import ceil_div
 from ...backends import Array
 from ...errors import InvalidInput
 from ..call import Call
+from ..repeat import remembered
 from . import host, spec
 from .launch import launch
 
 _THREADS = 128
 
 
+@remembered
 def gdn_gating(
     b: Any, a: Any, a_log: Any, dt_bias: Any, *, out: Any = None, device: Any = None, stream: Any = None
 ) -> tuple[Any, Any]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...backends import Array
 from ...dtypes import HostArray
-from .states import States
+from .sequences import Sequences
 from .tiling import CHUNK
 
 Pair = tuple[HostArray, HostArray]
@@ -14,17 +14,19 @@ Pair = tuple[HostArray, HostArray]
 _LEAST_LOG_DECAY = -104.0
 
 
-def run(layer: Callable[..., Pair], inputs: Sequence[Array], y: Array, states: States) -> None:
+def run(
+    layer: Callable[..., Pair], inputs: Sequence[Array], y: Array, states: Array, sequences: Sequences, update: bool
+) -> None:
     """Apply `layer(state, *inputs)` to every sequence. The arrays have tokens on axis 1."""
-    pool = states.array.host
-    for row, tokens, slot, resumes in states.sequences.on_host():
+    pool = states.host
+    for row, tokens, slot, resumes in sequences.on_host():
         if slot < 0:
             y.host[row, tokens] = 0
             continue
         state = pool[slot].astype(np.float32) if resumes else np.zeros(pool.shape[1:], np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             y.host[row, tokens], state = layer(state, *(x.host[row, tokens].astype(np.float32) for x in inputs))
-            if states.update:
+            if update:
                 pool[slot] = state
 
 

@@ -9,6 +9,7 @@ from ...arithmetic import ceil_div
 from ...backends import Array
 from ..alignment import is_vectorizable
 from ..call import Call, Layout
+from ..repeat import remembered
 from . import host, spec, tiling
 from .chunked import divide, launch_chunked
 from .launch import RUN, launch
@@ -18,6 +19,7 @@ from .states import States
 _AS_DELTA_RULE = {"c": "q", "b": "k", "x": "v", "dt": "dt"}
 
 
+@remembered
 def selective_scan(
     x: Any,
     dt: Any,
@@ -84,7 +86,9 @@ def selective_scan(
 
     if call.on_cpu:
         layer = partial(host.scan, a=a, d=d, dt_bias=dt_bias, limits=(min_step, max_step), chunked=long is not None)
-        call.launches.append(partial(host.run, layer, list(inputs.values()), y, states))
+        call.launches.append(
+            partial(host.run, layer, list(inputs.values()), y, states.array, states.sequences, states.update)
+        )
         return states.finish(y)
     if long:
         renamed = {_AS_DELTA_RULE[name]: array for name, array in by_sequence.items()}

@@ -3,10 +3,12 @@
 from typing import Any
 
 from ..call import Call
+from ..repeat import remembered, remembered_with
 from . import draw, penalties, rows, settings, verify
 from .settings import FILTERS, PENALTIES, RANDOMNESS, seed_or_fresh
 
 
+@remembered_with(settings.mark_seeded)
 def sample(
     logits: Any,
     *,
@@ -30,6 +32,7 @@ def sample(
     return _sample(Call("sample", device, stream, logits, out, *values), logits, values, joint, False, out)
 
 
+@remembered_with(settings.mark_seeded)
 def sample_probs(
     probs: Any,
     *,
@@ -55,6 +58,7 @@ def _sample(call: Call, given: Any, values: tuple[Any, ...], joint: bool, from_p
     return call.finish(draw.record_sample(call, array, chosen, call.flag("joint", joint), from_probs, out))
 
 
+@remembered_with(settings.mark_varying)
 def filter_probs(
     logits: Any,
     *,
@@ -75,6 +79,7 @@ def filter_probs(
     return call.finish(draw.record_filter(call, array, chosen, call.flag("joint", joint), False, out))
 
 
+@remembered_with(settings.mark_seeded)
 def verify_chain(
     draft_probs: Any,
     draft_ids: Any,
@@ -97,6 +102,7 @@ def verify_chain(
     return call.finish(*verify.record(call, chain, *call.outs(out, 2)))
 
 
+@remembered_with(settings.mark_varying)
 def apply_penalties(
     logits: Any,
     counts: Any,
@@ -121,6 +127,7 @@ def apply_penalties(
     return call.finish(penalties.record_penalties(call, logits, counts, prompt_mask, rows, chosen, out))
 
 
+@remembered
 def count_tokens(counts: Any, ids: Any, *, rows: Any = None, device: Any = None, stream: Any = None) -> Any:
     """Add `ids` ([B] or [B, n]; -1 is skipped) to `counts` in place, and return them. `rows` is as in the penalties."""
     call = Call("count_tokens", device, stream, counts, ids, rows)

@@ -86,7 +86,7 @@ class _Launcher:
 def record_sample(call: Call, logits: Array, chosen: Settings, joint: bool, from_probs: bool, out: Any) -> Array:
     if call.on_cpu:
         ids = call.output("out", out, logits.shape[:1], I32)
-        call.launches.append(lambda: host.sample(logits.host, chosen, joint, from_probs, ids.host))
+        call.compute(host.sample, logits, chosen, joint, from_probs, ids)
         return ids
     launcher = _Launcher(call, logits, chosen, joint, from_probs)
     ids = call.output("out", out, logits.shape[:1], I32)
@@ -99,7 +99,7 @@ def record_sample(call: Call, logits: Array, chosen: Settings, joint: bool, from
 def record_filter(call: Call, logits: Array, chosen: Settings, joint: bool, from_probs: bool, out: Any) -> Array:
     if call.on_cpu:
         probs = call.output("out", out, logits.shape, F32)
-        call.launches.append(lambda: host.filter_probs(logits.host, chosen, joint, from_probs, probs.host))
+        call.compute(host.filter_probs, logits, chosen, joint, from_probs, probs)
         return probs
     launcher = _Launcher(call, logits, chosen, joint, from_probs)
     probs = call.output("out", out, logits.shape, F32)

@@ -98,8 +98,7 @@ def record_penalties(
     seen = call.input("counts", seen, layout="any") if seen.dtype in (I32, I64) else call.values("counts", seen, I32)
     prompt = None if prompt_mask is None else call.values("prompt_mask", prompt_mask, BOOL, seen.shape)
     if call.on_cpu:
-        mask, picked = (None if x is None else x.host for x in (prompt, lines))
-        call.launches.append(functools.partial(host.apply_penalties, logits.host, seen.host, mask, picked, chosen))
+        call.compute(host.apply_penalties, logits, seen, prompt, lines, chosen)
         return logits
     seen = _low_words(seen)
     for part in row_ranges(call, logits, *([seen] if lines is None else [])):
@@ -129,7 +128,7 @@ def record_count(call: Call, given: Any, new_ids: Any, rows: Any) -> Array:
     ids = ids if ids.ndim == 2 else ids[:, None]
     lines = _lines(call, rows, len(ids), counts)
     if call.on_cpu:
-        call.launches.append(lambda: host.count_tokens(counts.host, ids.host, None if lines is None else lines.host))
+        call.compute(host.count_tokens, counts, ids, lines)
         return counts
     call.launch(
         count_kernel(),

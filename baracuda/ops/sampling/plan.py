@@ -15,7 +15,7 @@ from ..call import Call
 from ..plan import Plan, PlanInfo
 from . import draw, penalties, settings, verify
 from .rows import MAX_VOCABULARY, in_quads, view
-from .settings import FILTERS, PENALTIES, RANDOMNESS, RULES, Settings, seed_or_fresh
+from .settings import FILTERS, PENALTIES, RANDOMNESS, RULES, Settings, seed_or_fresh, varying
 
 
 class _RowPlan(Plan):
@@ -117,8 +117,8 @@ class SamplingPlan(_RowPlan):
         return self._accepts((logits, 0, 0), (None,))
 
     def run(self, logits: Any, *, seed: Any = None, step: Any = 0, out: Any = None, stream: Any = None) -> Any:
-        """One token a row. With `seed` and `step` on the device, a run only submits launches prepared before."""
-        return self._run((logits, seed_or_fresh(seed), step), (out,), stream)
+        """One token a row. A captured graph follows a `seed` and `step` that are on the device."""
+        return self._run((logits, varying("seed", seed_or_fresh(seed)), varying("step", step)), (out,), stream)
 
     def filter_probs(self, logits: Any, *, out: Any = None, stream: Any = None) -> Any:
         """The distribution that `run` draws from."""
@@ -165,7 +165,9 @@ class VerifyPlan(_RowPlan):
         """Returns (ids, accepted), which `out` may supply as a pair."""
         if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
             raise InvalidInput(f"{self._op}: expected out to be a tuple of 2 arrays, got {type(out).__name__}")
-        chain = verify.Chain(target_probs, draft_probs, draft_ids, uniforms, seed_or_fresh(seed), step)
+        chain = verify.Chain(
+            target_probs, draft_probs, draft_ids, uniforms, varying("seed", seed_or_fresh(seed)), varying("step", step)
+        )
         return self._run(chain, (None, None) if out is None else tuple(out), stream)
 
     def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:

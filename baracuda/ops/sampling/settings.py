@@ -10,6 +10,7 @@ from ...backends import Argument, Array
 from ...dtypes import F32, I32, I64, INTEGERS, U32, U64, DType, HostArray
 from ...kernel import Buffer, Scalar
 from ..call import Call
+from ..signature import Varying
 
 _TINY, _HUGE = float(np.finfo(F32).tiny), float(np.finfo(F32).max)
 
@@ -47,6 +48,31 @@ def seed_or_fresh(seed: Any) -> Any:
     return secrets.randbits(63) if seed is None else seed
 
 
+def varying(name: str, value: Any) -> Any:
+    """A valid number as a `Varying`, so that calls which differ in it share their launches. Anything else as it is."""
+    rule = RULES[name]
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not (type(value) is int or (type(value) is float and rule.dtype is F32)) or not rule.holds(value):
+        return value
+    if rule.dtype is not I64:
+        number = _in_range(rule, value)
+        return Varying(value, {name: number, f"{name}_value": number})
+    high, low = divmod(value % 2**64, 2**32)
+    return Varying(value, {name: value, f"{name}_high": high, f"{name}_low": low})
+
+
+def mark_varying(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if name in RULES:
+            options[name] = varying(name, value)
+
+
+def mark_seeded(options: dict[str, Any]) -> None:
+    options["seed"] = seed_or_fresh(options.get("seed"))
+    mark_varying(options)
+
+
 def read(call: Call, rows: int, names: Iterable[str], values: Iterable[Any]) -> Settings:
     """Validate the caller's values, of which None is off, and bring them to the device."""
     return {
@@ -82,7 +108,6 @@ def validate(call: Call, rows: int, name: str, value: Any) -> Setting:
         return array if array.ndim else array[None]
     host = array.host.astype(np.float64) if rule.dtype == F32 else array.host
     if array.size == 1:
-        call.replayable &= isinstance(value, np.generic)
         return _checked_number(call, name, host.item())
     for wrong in host[~rule.holds(host)][:1]:
         _checked_number(call, name, wrong.item())
@@ -95,7 +120,11 @@ def _checked_number(call: Call, name: str, value: float) -> float:
     rule = RULES[name]
     if not rule.holds(value):
         raise call.error(f"expected {name} to be {rule.expected}, got {value}")
-    if rule.dtype == F32:
+    return _in_range(rule, value)
+
+
+def _in_range(rule: Rule, value: float) -> float:
+    if rule.dtype is F32:
         return max(float(value), _TINY) if value > 0 else float(value)
     return min(value, 2**31 - 1) if rule.dtype == I32 else value
 

@@ -97,10 +97,7 @@ def record(call: Call, chain: Chain, ids_out: Any, accepted_out: Any) -> tuple[A
     ids = call.output("the ids' out", ids_out, (batch, drafts + 1), I32)
     accepted = call.output("the counts' out", accepted_out, (batch,), I32)
     if call.on_cpu:
-        offered, draws = (None if x is None else x.host for x in (draft, uniforms))
-        call.launches.append(
-            lambda: host.verify_chain(target.host, draft_ids.host, offered, draws, chosen, ids.host, accepted.host)
-        )
+        call.compute(host.verify_chain, target, draft_ids, draft, uniforms, chosen, ids, accepted)
         return ids, accepted
     probs = {"target": target, "draft": draft}
     values = settings.launch_values(chosen) | {"vocabulary": vocabulary, "drafts": drafts, "spans": partials.shape[1]}

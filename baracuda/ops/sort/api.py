@@ -10,10 +10,12 @@ from ...backends import Array
 from ...layouts import whole_number
 from ..call import Call
 from ..overlap import apart_from
+from ..repeat import remembered
 from .launch import record
 from .spec import KEY_TYPES, MAX_SOFTMAX_WIDTH, MAX_WIDTH, Ranking
 
 
+@remembered
 def argsort(x: Any, descending: bool = False, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
     """The int32 indices that sort each row. Equal values keep their order, and NaN is largest."""
     call = Call("argsort", device, stream, x, out)
@@ -23,6 +25,7 @@ def argsort(x: Any, descending: bool = False, *, out: Any = None, device: Any = 
     return call.finish(indices)
 
 
+@remembered
 def sort(
     x: Any,
     descending: bool = False,
@@ -43,6 +46,7 @@ def sort(
     return call.finish(values, indices)
 
 
+@remembered
 def topk(x: Any, k: int, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
     """(values, indices) of each row's k largest, descending. Ties go to the lowest index, and NaN is largest."""
     call = Call("topk", device, stream, x, *_arrays_in(out))
@@ -52,6 +56,7 @@ def topk(x: Any, k: int, *, out: Any = None, device: Any = None, stream: Any = N
     return call.finish(values, indices)
 
 
+@remembered
 def topk_softmax(
     x: Any, k: int, renormalize: bool = True, *, out: Any = None, device: Any = None, stream: Any = None
 ) -> Any:

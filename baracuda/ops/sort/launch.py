@@ -19,7 +19,7 @@ def record(call: Call, ranking: Ranking) -> None:
     if not ranking.indices.size:
         return
     if call.on_cpu:
-        call.launches.append(lambda: host.rank(ranking))
+        call.compute(host.rank, ranking)
         return
     x, limits = ranking.x, call.limits
     rows, width = x.shape
