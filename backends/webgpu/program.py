@@ -131,7 +131,7 @@ class WebGpuProgram:
         return group
 
     def drop_bind_group(self, ranges: bytes) -> None:
-        del self.bind_groups[ranges]
+        self.bind_groups.pop(ranges, None)
         for serial, _, _ in RANGE.iter_unpack(ranges):
             if serial in self._blocks:
                 self._blocks[serial].bound_in.discard((self, ranges))
