@@ -108,6 +108,12 @@ def test_models_whose_causal_flags_are_unchecked_match_eager(kind, with_padding)
     assert_close(*both(model, "cpu", lambda: model(ids, mask if with_padding else None, **inputs)[0]), 2e-4)
 
 
+@pytest.mark.parametrize("kind", ["recurrent_gemma", "gpt_oss"])
+def test_pad_tokens_match_eager_too_since_a_recurrent_layer_reads_them(kind):
+    model, (ids, mask) = build(kind, block_types=["attention", "recurrent"], lru_width=64), padded("cpu")
+    assert_close(*both(model, "cpu", lambda: model(ids, attention_mask=mask, use_cache=False).logits), 2e-4)
+
+
 def test_a_decoder_that_makes_no_mask_of_its_own_needs_the_callers():
     config = transformers.MoshiConfig(**SIZES, ffn_dim=32)
     model, (ids, mask) = transformers.MoshiModel(config).eval(), padded("cpu")

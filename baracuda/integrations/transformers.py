@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 import transformers
@@ -24,6 +24,8 @@ _OP = "transformers attention"
 _LACKING = ("position_bias", "head_mask", "indices", "block_indices", "cache")
 # Decoders that make no causal mask unless the caller gives one. Eager attention then looks ahead, and sdpa does not.
 _NEEDING_A_MASK = ("moshi", "moshi_depth", "kyutai_speech_to_text")
+# Each sequence's mask, and which queries see no key, [B or 1, queries], if any do.
+_Masks: TypeAlias = tuple[list[bc.BlockMask], Tensor | None]
 
 
 def register(name: str = "baracuda", *, device: Any = "wgpu") -> str:
@@ -126,10 +128,16 @@ def _attention(
     if causal:  # With no mask the first query is the first key; any further keys are a static cache's empty slots.
         key, value = key[:, :, :queries], value[:, :, :queries]
 
-    masks = None if attention_mask is None else _kept_block_masks(attention_mask, len(query), queries, key.shape[2])
+    shape = len(query), queries, key.shape[2]
+    masks, sees_nothing = (None, None) if attention_mask is None else _kept_block_masks(attention_mask, *shape)
     options = {"layout": "HND", "scale": scaling, "soft_cap": softcap, "causal": causal, "mask": masks}
     run = functools.partial(bc.attention, device=None if query.is_cuda else host_device, **options)
-    return _WithoutGradient.apply(run, query.transpose(1, 2), key, value, s_aux), None
+    out = _WithoutGradient.apply(run, query.transpose(1, 2), key, value, s_aux)
+    if sees_nothing is not None and s_aux is None:
+        # Eager gives a pad token the mean of all values, and recurrent layers carry that on to the real tokens.
+        mean = value.mean(2).repeat_interleave(query.shape[1] // value.shape[1], 1)
+        out = torch.where(sees_nothing[:, :, None, None], mean[:, None].to(out.dtype), out)
+    return out, None
 
 
 def _is_causal_unmasked(module: Any, is_causal: bool | None) -> bool:
@@ -152,15 +160,15 @@ class _WithoutGradient(torch.autograd.Function):  # type: ignore[misc]
         raise bc.Unsupported(f"{_OP}: there is no backward pass; train with attn_implementation='sdpa'")
 
 
-def _kept_block_masks(mask: Tensor, *shape: int) -> list[bc.BlockMask]:
+def _kept_block_masks(mask: Tensor, *shape: int) -> _Masks:
     """A step's layers get the same objects, and so share a plan. A caller's own mask may change, and keeps nothing."""
-    kept: dict[tuple[int, ...], list[bc.BlockMask]] = getattr(mask, "baracuda_masks", {})
+    kept: dict[tuple[int, ...], _Masks] = getattr(mask, "baracuda_masks", {})
     if shape not in kept:
         kept[shape] = _block_masks(mask, *shape)
     return kept[shape]
 
 
-def _block_masks(mask: Tensor, batch: int, queries: int, keys: int) -> list[bc.BlockMask]:
+def _block_masks(mask: Tensor, batch: int, queries: int, keys: int) -> _Masks:
     fits = mask.ndim == 4 and mask.shape[0] in (1, batch) and mask.shape[2] in (1, queries) and mask.shape[3] >= keys
     if not fits:
         raise bc.InvalidInput(f"{_OP}: expected a mask of shape {[batch, 1, queries, keys]}, got {list(mask.shape)}")
@@ -182,7 +190,7 @@ def _block_masks(mask: Tensor, batch: int, queries: int, keys: int) -> list[bc.B
         else bc.BlockMask.from_dense(visible[seq].cpu().numpy())
         for seq in range(len(visible))
     ]
-    return masks * (batch // len(masks))
+    return masks * (batch // len(masks)), None if ends.all() else end == 0
 
 
 def _visible(mask: Tensor) -> Tensor:
