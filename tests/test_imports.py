@@ -29,6 +29,7 @@ OWNERS = {
     "wgpu": "backends/webgpu/",
     "torch": "baracuda/integrations/",
     "transformers": "baracuda/integrations/",
+    "vllm": "baracuda/integrations/vllm/",
 }
 
 

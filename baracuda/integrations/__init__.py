@@ -1,1 +1,1 @@
-"""baracuda inside other libraries: `torch`, `transformers`, `flashinfer` and `distributed`. Each needs PyTorch."""
+"""baracuda inside other libraries: `torch`, `transformers`, `vllm`, `flashinfer`, `distributed`. Each needs PyTorch."""
