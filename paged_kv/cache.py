@@ -1,26 +1,34 @@
-"""The paged KV cache: a pool's bookkeeping together with its device memory."""
+"""The paged KV cache: the public, validating face of a ledger and of its device memory."""
 
 from __future__ import annotations
 
+import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from baracuda.backends import Array
 from baracuda.dtypes import HostArray
-from baracuda.errors import InvalidInput
-from baracuda.layouts import PageTable, lives_on_device, whole_number
+from baracuda.errors import InvalidInput, Unsupported
+from baracuda.layouts import PageTable, checked_int32, integer_array, lives_on_device, unwrapped, whole_number
 from baracuda.ops.attention.api import cached_attention
 from baracuda.ops.call import Call
 from baracuda.ops.kv.spec import check_rows, host_slots, pool_spec
 
-from .ledger import Holding
-from .pool import PagePool
-from .slots import Slots, slots_at
+from .allocator import checked_policy
+from .defrag import Defragmentation
+from .journal import atomic
+from .ledger import PageLedger
+from .prefix import Salt, TokenChain
+from .slots import Slots
 from .storage import Storage, fixed_bytes, page_bytes
+
+_MAX_BYTES = 2**48  # no address space is larger
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class CacheStats:
     fragmentation: float
 
 
-class PagedKVCache(PagePool):
+class PagedKVCache:
     """Keys and values of many sequences and layers in one pool of pages, sized by `num_pages` or by `max_bytes`.
 
     An FP8 cache takes `k_scale` and `v_scale`: a scalar, one for each layer, or one for each layer and head.
@@ -73,10 +81,155 @@ class PagedKVCache(PagePool):
         spec = pool_spec(
             op, whole_number(op, "num_pages", num_pages, 1), page_size, num_kv_heads, head_dim, head_dim, dtype
         )
-        self._storage = Storage(op, device, spec, self.num_layers, k_scale, v_scale)
-        super().__init__(spec.num_pages, spec.page_size, self._storage)
-        self.device = self._storage.device
+        self._total_bytes = spec.num_pages * self._page_bytes + self._fixed_bytes
+        too_large = f"{op}: {spec.num_pages} pages take {self._total_bytes} bytes, which is more than can be allocated"
+        if self._total_bytes > _MAX_BYTES:
+            raise Unsupported(too_large)
+        try:
+            self._storage = Storage(op, device, spec, self.num_layers, k_scale, v_scale)
+            self.ledger = PageLedger(spec.num_pages, spec.page_size, self._storage)
+        except MemoryError as error:
+            raise Unsupported(too_large) from error
+        self._journal, self.device = self.ledger.journal, self._storage.device
+        self.num_pages, self.page_size = spec.num_pages, spec.page_size
         self.num_kv_heads, self.head_dim, self.dtype = spec.num_kv_heads, spec.head_dim, spec.kv_dtype
+
+    # Sequences
+
+    @property
+    def free_pages(self) -> int:
+        """Pages that no sequence holds, those of the prefix cache included."""
+        return self.ledger.free_pages
+
+    def sequences(self) -> list[int]:
+        return self.ledger.sequences()
+
+    def __contains__(self, seq: object) -> bool:
+        return seq in self.ledger
+
+    def length(self, seq: int) -> int:
+        return self.ledger.state("length", seq).length
+
+    def page_ids(self, seq: int) -> list[int]:
+        return self.ledger.state("page_ids", seq).pages.tolist()
+
+    def locate(self, seq: int, position: int) -> tuple[int, int]:
+        """The page that holds a token, and the token's offset in it."""
+        state = self.ledger.state("locate", seq)
+        if whole_number("locate", "position", position) >= state.length:
+            raise InvalidInput(f"locate: expected a position below the length {state.length}, got {position}")
+        index, offset = divmod(int(position), self.page_size)
+        return state.pages[index], offset
+
+    def page_table(self, seqs: Any) -> PageTable:
+        return self.ledger.page_table("page_table", _as_list(seqs))
+
+    def pages_needed(self, seqs: Any, counts: Any) -> int:
+        """How many free pages `reserve(seqs, counts)` would take, copies of shared last pages included."""
+        return self.ledger.pages_needed("pages_needed", *self._growth("pages_needed", seqs, counts))
+
+    @atomic
+    def allocate(self, *, tokens: Any = (), salt: Salt = None) -> int:
+        """Starts a sequence. Given its prompt, it starts with the longest prefix published under the same salt.
+
+        `length` then says how many tokens were reused. The last token never is.
+        """
+        return self.ledger.allocate(TokenChain("allocate", tokens, salt, self.page_size), salt)
+
+    @atomic
+    def reserve(self, seqs: Any, counts: Any, *, policy: str = "greedy") -> Slots:
+        """Lengthens each sequence by its count, all or nothing, and returns the new tokens' slots, packed."""
+        op = "reserve"
+        return self.ledger.reserve(op, *self._growth(op, seqs, counts), checked_policy(op, policy))[0]
+
+    @atomic
+    def fork(self, seq: int) -> int:
+        """A new sequence with the same tokens. The two share their pages until one of them writes."""
+        self.ledger.even_state("fork", seq)
+        return self.ledger.fork(seq)
+
+    @atomic
+    def truncate(self, seq: int, length: int) -> None:
+        """Drops the tokens from `length` on."""
+        state = self.ledger.state("truncate", seq)
+        length = whole_number("truncate", "length", length)
+        if length > state.length:
+            raise InvalidInput(f"truncate: expected a length of at most {state.length}, got {length}")
+        self.ledger.truncate(seq, length)
+
+    @atomic
+    def keep(self, seq: int, start: int, indices: Any) -> None:
+        """Of the tokens from `start` on, keeps those at `start + indices`, which must rise, and closes the gaps."""
+        op = "keep"
+        length = self.ledger.even_state(op, seq).length
+        start = whole_number(op, "start", start)
+        if start > length:
+            raise InvalidInput(f"{op}: expected a start of at most the length {length}, got {start}")
+        positions = checked_int32(op, "indices", integer_array(op, "indices", indices)).astype(np.int64) + start
+        if np.any(positions[1:] <= positions[:-1]) or np.any(positions >= length):
+            raise InvalidInput(
+                f"{op}: expected rising indices below {length - start}, counted from start, "
+                f"got {np.array2string(positions - start, threshold=16)}"
+            )
+        self.ledger.keep(seq, start, positions)
+
+    @atomic
+    def free(self, seq: int) -> None:
+        self.ledger.state("free", seq)
+        self.ledger.free(seq)
+
+    @atomic
+    def clear(self) -> None:
+        """Frees every sequence and empties the prefix cache."""
+        self.ledger.clear()
+
+    # The prefix cache
+
+    def pages_to_start(self, tokens: Any, *, salt: Salt = None) -> int:
+        """How many free pages it takes to allocate a sequence for this prompt and to reserve the rest of it."""
+        return self.ledger.pages_to_start(TokenChain("pages_to_start", tokens, salt, self.page_size))
+
+    @atomic
+    def publish(self, seq: int, tokens: Any) -> int:
+        """Offers a sequence's full pages, as far as every layer is written, to the prefix cache.
+
+        `tokens` are its token ids from the start. Returns how many tokens it has offered so far.
+        """
+        salt = self.ledger.state("publish", seq).salt
+        return self.ledger.publish(seq, TokenChain("publish", tokens, salt, self.page_size))
+
+    def mark_written(self, seqs: Any) -> None:
+        """Vouches that every reserved token is written, by means that the cache cannot see, such as a graph."""
+        seqs = _as_list(seqs)
+        self.ledger.states("mark_written", seqs)
+        self.ledger.mark_written(seqs)
+
+    # Defragmentation
+
+    def fragmentation(self) -> float:
+        """`1 - used / (highest used page + 1)`, and 0 for an empty pool."""
+        return self.ledger.fragmentation()
+
+    def needs_defragmentation(self, threshold: float = 0.3) -> bool:
+        if not isinstance(threshold, Real) or not 0 <= threshold <= 1:
+            raise InvalidInput(f"needs_defragmentation: expected a threshold in [0, 1], got {threshold!r}")
+        return bool(self.fragmentation() > threshold)
+
+    def defragment(self, *, max_pages: int | None = None) -> Defragmentation:
+        """Moves used pages, at most `max_pages` of them, into the holes below, and waits for the device."""
+        began = time.perf_counter()
+        budget = None if max_pages is None else whole_number("defragment", "max_pages", max_pages)
+        before = after = self.fragmentation()
+        if moved := self._move_pages(budget):
+            after = self.fragmentation()
+            self.device.synchronize()
+        return Defragmentation(moved, (time.perf_counter() - began) * 1e3, before, after)
+
+    @atomic
+    def _move_pages(self, max_pages: int | None) -> int:
+        return self.ledger.defragment(max_pages)
+
+    # Keys and values
 
     def pages(self, layer: int = 0) -> tuple[Array, Array]:
         """A layer's K and V, `[pages, page_size, kv_heads, D]`. Their addresses never change."""
@@ -92,7 +245,7 @@ class PagedKVCache(PagePool):
         layer = self._layer(op, layer)
         reservation = None
         if isinstance(slots, Slots) and slots.snapshot is not None:
-            if slots.snapshot.generations is not self._generations:
+            if not self.ledger.issued(slots.snapshot):
                 raise InvalidInput(f"{op}: expected slots of this cache, got those of another")
             slots.check_fresh(op)
             reservation = slots.reservation
@@ -110,18 +263,19 @@ class PagedKVCache(PagePool):
         if reservation is not None:
             reservation.layers_written.add(layer)
             if len(reservation.layers_written) == self.num_layers:
-                for holding, start in zip(reservation.holdings, reservation.starts, strict=True):
-                    holding.unwritten.discard(start)
+                for state, start in zip(reservation.states, reservation.starts, strict=True):
+                    state.unwritten.discard(start)
 
+    @atomic
     def append(self, seq: int, k: Any, v: Any, *, layer: int | None = None, stream: Any = None) -> None:
         """Adds tokens: `[layers, T, kv_heads, D]` or a list with an array for each layer.
 
         With `layer`, k and v are `[T, kv_heads, D]` and go to the end of that layer alone.
         """
         op = "append"
-        holding = self._even_holding(op, seq) if layer is None else self._holding(op, seq)
+        (self.ledger.even_state if layer is None else self.ledger.state)(op, seq)
         call = Call(op, self.device, stream, k[0] if isinstance(k, list | tuple) and k else k)
-        layers = range(self.num_layers) if layer is None else [self._layer(op, layer)]
+        layers = range(self.num_layers) if layer is None else range(index := self._layer(op, layer), index + 1)
         keys, values = (
             [call.view(name, x)] if layer is not None else self._split(call, name, x)
             for name, x in (("k", k), ("v", v))
@@ -129,33 +283,18 @@ class PagedKVCache(PagePool):
         count = keys[0].shape[0] if keys[0].ndim else 0
         for rows in zip(keys, values, strict=True):
             check_rows(op, self._storage.spec, *rows, count)
-
-        before, uneven = holding.length, holding.layer_lengths
-        start = before if uneven is None else uneven[layers[0]]
-        holding.layer_lengths = None
-        try:
-            self.reserve([seq], [max(start + count - before, 0)])
-            slots = slots_at(holding.pages, np.arange(start, start + count), self.page_size)
-            with self._joined(op, stream):
-                uploaded = call.input("slots", slots)
-                for index, layer_k, layer_v in zip(layers, keys, values, strict=True):
-                    self._storage.record_write(call, index, uploaded, layer_k, layer_v)
-                call.finish()
-        except BaseException:
-            self.truncate(seq, before)
-            holding.layer_lengths = uneven
-            raise
-        holding.unwritten.discard(before)
-        lengths = uneven or [before] * self.num_layers
-        for index in layers:
-            lengths[index] = start + count
-        holding.layer_lengths = lengths if min(lengths) < holding.length else None
+        slots = self.ledger.append(seq, layers, self.num_layers, count)
+        with self._joined(op, stream):
+            uploaded = call.input("slots", slots)
+            for index, layer_k, layer_v in zip(layers, keys, values, strict=True):
+                self._storage.record_write(call, index, uploaded, layer_k, layer_v)
+            call.finish()
 
     def read(self, seq: int, layer: int = 0) -> tuple[HostArray, HostArray]:
         """A sequence's K and V in one layer, `[T, kv_heads, D]`, dequantised to float32 on the host."""
         layer = self._layer("read", layer)
-        holding = self._holding("read", seq)
-        return self._storage.read(layer, np.array(holding.pages, np.int32), _length_in(holding, layer))
+        state = self.ledger.state("read", seq)
+        return self._storage.read(layer, np.array(state.pages, np.int32), state.length_in(layer))
 
     def attention(self, q: Any, seqs: Any, layer: int = 0, q_lens: Any = None, **options: Any) -> Any:
         """`paged_attention` over these sequences, causal unless told otherwise."""
@@ -163,35 +302,38 @@ class PagedKVCache(PagePool):
         layer = self._layer(op, layer)
         scales = dict(zip(("k_scale", "v_scale"), self._storage.scales[layer], strict=True))
         own = {name: scale for name, scale in scales.items() if scale is not None}
-        if options.get("layout", "NHD") != "NHD" or any(options.get(name) is not None for name in own):
+        if str(options.get("layout", "NHD")) != "NHD" or any(options.get(name) is not None for name in own):
             raise InvalidInput(f"{op}: expected no other layout or scales than the cache's own, got {list(options)}")
-        seqs, holdings = self._batch(op, seqs)
-        if any(holding.layer_lengths for holding in holdings):
-            lengths = [_length_in(holding, layer) for holding in holdings]
-            table = PageTable([holding.pages for holding in holdings], lengths, self.page_size)
+        seqs = _as_list(seqs)
+        states = self.ledger.states(op, seqs)
+        if any(state.layer_lengths for state in states):
+            lengths = [state.length_in(layer) for state in states]
+            table = PageTable([state.pages for state in states], lengths, self.page_size)
         else:
-            table = self.page_table(seqs)
-        options = {"causal": True, **options, **own, "device": options.get("device") or self.device}
+            table = self.ledger.page_table(op, seqs)
+        device = self.device if options.get("device") is None else options["device"]
+        options = {"causal": True, **options, **own, "device": device}
         with self._joined(op, options.get("stream")):
             return cached_attention(op, q, self._storage.pages[layer], table, q_lens, options)
 
     def stats(self) -> CacheStats:
-        allocator = self._allocator
+        used = self.num_pages - self.free_pages
         return CacheStats(
             total_pages=self.num_pages,
-            used_pages=allocator.used,
-            free_pages=allocator.free,
-            cached_pages=len(allocator.prefixes.idle),
-            num_sequences=len(self._holdings),
-            used_bytes=allocator.used * self._page_bytes,
-            total_bytes=self.num_pages * self._page_bytes + self._fixed_bytes,
-            fragmentation=allocator.fragmentation(),
+            used_pages=used,
+            free_pages=self.num_pages - used,
+            cached_pages=self.ledger.cached_pages,
+            num_sequences=len(self.ledger),
+            used_bytes=used * self._page_bytes,
+            total_bytes=self._total_bytes,
+            fragmentation=self.fragmentation(),
         )
 
+    @atomic
     def close(self) -> None:
         """Frees every sequence and lets go of the memory, which lives on only in arrays or graphs that use it."""
-        self.clear()
-        self._storage.close()
+        self.ledger.close()
+        self._journal.defer(self._storage.close)
 
     def __enter__(self) -> PagedKVCache:
         return self
@@ -205,13 +347,21 @@ class PagedKVCache(PagePool):
             f"{self.num_kv_heads} x {self.head_dim} {self.dtype.name}, on {self.device.name})"
         )
 
-    def _open(self, holding: Holding) -> int:
-        self._layer("allocate", 0)
-        return super()._open(holding)
+    def _growth(self, op: str, seqs: Any, counts: Any) -> tuple[list[int], np.ndarray]:
+        """Distinct, live sequences, and a count for each."""
+        seqs = _as_list(seqs)
+        self.ledger.states(op, seqs)
+        if len(set(seqs)) != len(seqs):
+            raise InvalidInput(f"{op}: expected each sequence once, got {Counter(seqs).most_common(1)[0][0]} again")
+        counts = unwrapped(counts)
+        counts = [counts] * len(seqs) if isinstance(counts, int) else counts
+        counts = checked_int32(op, "counts", integer_array(op, "counts", counts))
+        if len(counts) != len(seqs):
+            raise InvalidInput(f"{op}: expected a count for each of {len(seqs)} sequences, got {len(counts)}")
+        return seqs, counts
 
     def _layer(self, op: str, layer: int) -> int:
-        if not self._storage.pages:
-            raise InvalidInput(f"{op}: expected an open cache, got a closed one")
+        self.ledger.check_open(op)
         if (index := whole_number(op, "layer", layer)) >= self.num_layers:
             raise InvalidInput(f"{op}: expected a layer below {self.num_layers}, got {layer}")
         return index
@@ -243,5 +393,7 @@ class PagedKVCache(PagePool):
         self.device.fence(handle)(None)
 
 
-def _length_in(holding: Holding, layer: int) -> int:
-    return holding.length if holding.layer_lengths is None else holding.layer_lengths[layer]
+def _as_list(seqs: Any) -> list[Any]:
+    """One sequence stands for a batch of one."""
+    seqs = seqs.tolist() if hasattr(seqs, "tolist") else seqs
+    return list(seqs) if np.iterable(seqs) else [seqs]

@@ -1,273 +1,415 @@
-"""Which pages each sequence holds, and how sequences grow. Plain integers: the data is a `PageMover`'s business."""
+"""Which pages each sequence holds. Plain integers: a `PageMover` moves the data."""
 
 from __future__ import annotations
 
 import itertools
 from array import array
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import numpy as np
 
+from baracuda.arithmetic import ceil_div
 from baracuda.errors import InvalidInput, OutOfPages
-from baracuda.layouts import (
-    Generations,
-    Int32s,
-    PageTable,
-    Snapshot,
-    checked_int32,
-    integer_array,
-    snapshot_table,
-    unwrapped,
-    whole_number,
-)
+from baracuda.layouts import Generations, Int32s, PageTable, Snapshot, snapshot_table
 
-from .allocator import PageAllocator, checked_policy
-from .prefix import Salt
+from .allocator import PageAllocator
+from .defrag import plan_moves
+from .journal import Journal
+from .prefix import Salt, TokenChain
+from .sequence import SequenceState, joined_pages
 from .slots import Reservation, Slots, slots_at, span_positions
 
 
 class PageMover(Protocol):
-    """Moves the data of every layer, in the order of the calls."""
+    """Moves the data of every layer, in the order of the calls.
 
-    def copy_pages(self, sources: Int32s, targets: Int32s, *, swap: bool = False) -> None: ...
+    A move in place is returned as a function, which may be called again if it raises and then carries on.
+    """
 
-    def move_tokens(self, sources: Int32s, targets: Int32s) -> None: ...
+    def copy_pages(self, sources: Int32s, targets: Int32s) -> None: ...
 
-    def synchronize(self) -> None: ...
+    def page_swap(self, these: Int32s, those: Int32s) -> Callable[[], None]: ...
 
-
-@dataclass(slots=True, eq=False)
-class Holding:
-    """One sequence. It holds exactly the pages that its length reaches."""
-
-    pages: array[int]
-    length: int = 0
-    salt: Salt = None
-    published: int = 0  # leading pages already offered to the prefix index
-    unwritten: set[int] = field(default_factory=set)  # starts of the reservations that some layer still lacks
-    layer_lengths: list[int] | None = None  # only while appends of single layers have left the layers uneven
-
-    def written(self) -> int:
-        return min([self.length, *self.unwritten, *(self.layer_lengths or ())])
-
-
-def joined_pages(holdings: Iterable[Holding]) -> Int32s:
-    return np.frombuffer(b"".join([holding.pages for holding in holdings]), np.int32)
+    def token_move(self, sources: Int32s, targets: Int32s) -> Callable[[], None]: ...
 
 
 class PageLedger:
+    """The bookkeeping under a cache, its block manager and its scheduler, which validate what they pass in.
+
+    Changes are logged in `journal`, so they are made from within an atomic call.
+    """
+
     def __init__(self, num_pages: int, page_size: int, mover: PageMover) -> None:
         self.num_pages = num_pages
         self.page_size = page_size
+        self.journal = Journal()
+        self.closed = False
         self._mover = mover
         self._allocator = PageAllocator(num_pages)
-        self._holdings: dict[int, Holding] = {}
+        self._states: dict[int, SequenceState] = {}
         self._generations = Generations()
         self._ids = itertools.count()  # never reused, so that a freed sequence stays an error
         self._borrowed_tails: set[int] = set()  # sequences whose last page may be shared or indexed
         self._last_table: tuple[object, PageTable] | None = None
 
+    # Look-ups
+
     @property
     def free_pages(self) -> int:
-        """Pages that no sequence holds, those of the prefix cache included."""
+        self.journal.recover()
         return self._allocator.free
 
+    @property
+    def cached_pages(self) -> int:
+        self.journal.recover()
+        return len(self._allocator.prefixes.idle)
+
+    @property
+    def clock(self) -> int:
+        """Advances whenever a sequence is freed, cut, forked or moved."""
+        return self._generations.clock
+
+    def fragmentation(self) -> float:
+        self.journal.recover()
+        return self._allocator.fragmentation()
+
     def sequences(self) -> list[int]:
-        return list(self._holdings)
+        self.journal.recover()
+        return list(self._states)
 
-    def __contains__(self, seq: object) -> bool:
-        return seq in self._holdings
+    def __len__(self) -> int:
+        self.journal.recover()
+        return len(self._states)
 
-    def length(self, seq: int) -> int:
-        return self._holding("length", seq).length
+    def __contains__(self, seq: Any) -> bool:
+        self.journal.recover()
+        return (type(seq) is int or isinstance(seq, np.integer)) and seq in self._states
 
-    def page_ids(self, seq: int) -> list[int]:
-        return self._holding("page_ids", seq).pages.tolist()
+    def check_open(self, op: str) -> None:
+        self.journal.recover()
+        if self.closed:
+            raise InvalidInput(f"{op}: expected an open cache, got a closed one")
 
-    def locate(self, seq: int, position: int) -> tuple[int, int]:
-        """The page that holds a token, and the token's offset in it."""
-        holding = self._holding("locate", seq)
-        if whole_number("locate", "position", position) >= holding.length:
-            raise InvalidInput(f"locate: expected a position below the length {holding.length}, got {position}")
-        index, offset = divmod(int(position), self.page_size)
-        return holding.pages[index], offset
+    def state(self, op: str, seq: Any) -> SequenceState:
+        if seq not in self:
+            raise InvalidInput(f"{op}: expected a live sequence of this cache, got {seq!r}, which is unknown or freed")
+        return self._states[seq]
 
-    def page_table(self, seqs: Any) -> PageTable:
-        seqs, holdings = self._batch("page_table", seqs)
-        lengths = [holding.length for holding in holdings]
+    def even_state(self, op: str, seq: Any) -> SequenceState:
+        state = self.state(op, seq)
+        if state.layer_lengths is not None:
+            raise InvalidInput(
+                f"{op}: expected the layers of sequence {seq} to be equally long, got {list(state.layer_lengths)}; "
+                "append to the shorter ones first"
+            )
+        return state
+
+    def states(self, op: str, seqs: list[Any]) -> list[SequenceState]:
+        self.journal.recover()
+        if set(map(type, seqs)) <= {int}:
+            try:
+                return list(map(self._states.__getitem__, seqs))
+            except KeyError:
+                pass
+        return [self.state(op, seq) for seq in seqs]
+
+    def lengths(self, seqs: Iterable[int]) -> list[int]:
+        """-1 for a sequence that has been freed."""
+        return [-1 if state is None else state.length for state in map(self._states.get, seqs)]
+
+    def issued(self, snapshot: Snapshot) -> bool:
+        return snapshot.generations is self._generations
+
+    def unchanged_since(self, clock: int, seqs: Iterable[int]) -> bool:
+        """Whether tables and slots of these sequences that were taken at `clock` still hold."""
+        changed_at = self._generations.changed_at
+        return clock == self.clock or all(seq in changed_at and changed_at[seq] <= clock for seq in seqs)
+
+    def page_table(self, op: str, seqs: list[int]) -> PageTable:
+        states = self.states(op, seqs)
+        lengths = [state.length for state in states]
         # Each layer of a step gets the same object, by which attention knows that it need not plan again.
-        state = (self._generations.clock, seqs, lengths)
-        if self._last_table is None or self._last_table[0] != state:
+        key = (self.clock, seqs, lengths)
+        if self._last_table is None or self._last_table[0] != key:
             snapshot = Snapshot(self._generations, seqs)
-            table = snapshot_table(joined_pages(holdings), np.array(lengths, np.int32), self.page_size, snapshot)
-            self._last_table = state, table
+            table = snapshot_table(joined_pages(states), np.array(lengths, np.int32), self.page_size, snapshot)
+            self._last_table = key, table
         return self._last_table[1]
 
-    def pages_needed(self, seqs: Any, counts: Any) -> int:
-        """How many free pages `reserve(seqs, counts)` would take, copies of shared last pages included."""
-        seqs, holdings, starts, counts = self._growth("pages_needed", seqs, counts)
-        shared = self._shared(self._tails_written(seqs, holdings, counts))
-        return int(self._new_pages(starts, counts).sum()) + len(shared)
+    def pages_for(self, tokens: Any) -> Any:
+        return (tokens + (self.page_size - 1)) // self.page_size
 
-    def reserve(self, seqs: Any, counts: Any, *, policy: str = "greedy") -> Slots:
-        """Lengthens each sequence by its count, all or nothing, and returns the new tokens' slots, packed."""
-        return self._reserve(seqs, counts, checked_policy("reserve", policy))[0]
+    def pages_needed(self, op: str, seqs: list[int], counts: np.ndarray) -> int:
+        """The free pages that `reserve` would take, copies of shared last pages included."""
+        states, _, new_pages = self._growth(op, seqs, counts)
+        return int(new_pages.sum()) + len(self._shared(self._tails_written(seqs, states, counts)))
+
+    def pages_to_start(self, chain: TokenChain) -> int:
+        """The free pages that all of these tokens would take, after their hits in the prefix cache."""
+        self.journal.recover()
+        refs = self._allocator.refs
+        already_used = sum(refs[page] > 0 for page in self._allocator.prefixes.match(chain))
+        return ceil_div(len(chain.tokens), self.page_size) - already_used
+
+    def fewest_to_free(self, candidates: list[int], pages: int) -> list[int] | None:
+        """The shortest leading part of `candidates` whose end would free that many pages, if there is one."""
+        refs = self._allocator.refs
+        released: Counter[int] = Counter()
+        victims: list[int] = []
+        for seq in candidates:
+            if pages <= 0:
+                break
+            victims.append(seq)
+            held = self._states[seq].pages
+            released.update(held)
+            pages -= sum(released[page] == refs[page] for page in held)
+        return victims if pages <= 0 else None
+
+    # Changes
+
+    def allocate(self, chain: TokenChain | None = None, salt: Salt = None) -> int:
+        """A new sequence, which starts with the longest published prefix of `chain`."""
+        self.check_open("allocate")
+        pages = array("i", [] if chain is None else self._allocator.prefixes.match(chain))
+        return self._add(SequenceState(pages, len(pages) * self.page_size, salt, published=len(pages)))
+
+    def fork(self, seq: int) -> int:
+        child = self._add(self._states[seq].copy())
+        self._borrowed_tails.update((seq, child))
+        self._touch(seq)
+        return child
+
+    def reserve(self, op: str, seqs: list[int], counts: np.ndarray, policy: str) -> tuple[Slots, PageTable]:
+        """Lengthens distinct sequences. Returns the new tokens' slots, and the table in which they were found."""
+        states, starts, new_pages = self._growth(op, seqs, counts)
+        tails = self._tails_written(seqs, states, counts)
+        self._make_writable(op, tails, int(new_pages.sum()), policy)
+        self._borrowed_tails.difference_update(seq for seq, _ in tails)
+
+        reservation = Reservation(states, np.where(counts, starts, -1).tolist())
+        self.journal.on_undo(self._unreserve, reservation)
+        (growing,) = new_pages.nonzero()
+        self._allocator.extend([states[i].pages for i in growing.tolist()], new_pages[growing].tolist(), policy)
+        lengths = (starts + counts).astype(np.int32)
+        for state, start, length in zip(states, reservation.starts, lengths.tolist(), strict=True):
+            if start >= 0:
+                state.unwritten.add(start)
+                state.length = length
+
+        snapshot = Snapshot(self._generations, seqs)
+        table = snapshot_table(joined_pages(states), lengths, self.page_size, snapshot)
+        positions = span_positions(starts + table.indptr[:-1] * np.int64(self.page_size), counts)
+        return Slots.of(slots_at(table.indices, positions, self.page_size), snapshot, reservation), table
+
+    def append(self, seq: int, layers: range, num_layers: int, count: int) -> Int32s:
+        """Lengthens these equally long layers, and returns the slots that the same atomic call must write."""
+        state = self._states[seq]
+        before, start = state.length, state.length_in(layers[0])
+        lengths = [state.length_in(layer) + count * (layer in layers) for layer in range(num_layers)]
+        self.journal.save(state, "layer_lengths")
+        state.layer_lengths = None
+        self.reserve("append", [seq], np.array([max(start + count - before, 0)]), "greedy")
+        state.unwritten.discard(before)
+        state.set_layer_lengths(lengths)
+        return slots_at(state.pages, np.arange(start, start + count), self.page_size)
+
+    def mark_written(self, seqs: Iterable[int]) -> None:
+        """Not logged, since it stays true. Freed sequences are skipped."""
+        for state in map(self._states.get, seqs):
+            if state is not None:
+                state.unwritten.clear()
 
     def truncate(self, seq: int, length: int) -> None:
-        """Drops the tokens from `length` on."""
-        holding = self._holding("truncate", seq)
-        length = whole_number("truncate", "length", length)
-        if length > holding.length:
-            raise InvalidInput(f"truncate: expected a length of at most {holding.length}, got {length}")
-        if length == holding.length:
+        if length >= self._states[seq].length:
             return
-        kept = self._pages_for(length)
-        self._allocator.release(holding.pages[kept:])
-        del holding.pages[kept:]
-        holding.length = length
-        holding.published = min(holding.published, length // self.page_size)
-        holding.unwritten = {start for start in holding.unwritten if start < length}
-        if holding.layer_lengths is not None:
-            clipped = [min(length, layer_length) for layer_length in holding.layer_lengths]
-            holding.layer_lengths = clipped if min(clipped) < length else None
+        state, kept = self._edit(seq), self.pages_for(length)
+        self._allocator.release(state.pages[kept:])
+        del state.pages[kept:]
+        state.length = length
+        state.published = min(state.published, length // self.page_size)
+        state.unwritten = {start for start in state.unwritten if start < length}
+        if state.layer_lengths is not None:
+            state.set_layer_lengths(state.layer_lengths)
         self._borrowed_tails.add(seq)
         self._touch(seq)
 
+    def keep(self, seq: int, start: int, positions: np.ndarray) -> None:
+        """From `start` on, keeps the tokens at these rising positions, and closes the gaps."""
+        length = start + len(positions)
+        first_moved = start + int(np.count_nonzero(positions == np.arange(start, length)))
+        if first_moved < length:
+            first_page = first_moved // self.page_size
+            self._make_writable("keep", [(seq, index) for index in range(first_page, self.pages_for(length))])
+            state = self._edit(seq)
+            sources = slots_at(state.pages, positions[first_moved - start :], self.page_size)
+            targets = slots_at(state.pages, np.arange(first_moved, length), self.page_size)
+            self.journal.defer(self._mover.token_move(sources, targets))
+            state.published = min(state.published, first_page)
+            state.unwritten = {min(position, first_moved) for position in state.unwritten}
+        self.truncate(seq, length)
+
     def free(self, seq: int) -> None:
-        self._allocator.release(self._holding("free", seq).pages)
-        del self._holdings[seq], self._generations.changed_at[seq]
+        self._save_entry(seq)
+        self._allocator.release(self._states[seq].pages)
+        del self._states[seq], self._generations.changed_at[seq]
         self._borrowed_tails.discard(seq)
         self._generations.clock += 1
 
     def clear(self) -> None:
-        """Frees every sequence and empties the prefix cache."""
         for seq in self.sequences():
             self.free(seq)
+        self._save_prefixes()
         self._allocator.drop_prefixes()
 
-    def _reserve(self, seqs: Any, counts: Any, policy: str) -> tuple[Slots, PageTable]:
-        """The slots are found through the sequences' table, which a scheduler wants too."""
-        seqs, holdings, starts, counts = self._growth("reserve", seqs, counts)
-        new_pages = self._new_pages(starts, counts)
-        tails = self._tails_written(seqs, holdings, counts)
-        self._make_writable("reserve", tails, int(new_pages.sum()), policy)
-        self._borrowed_tails.difference_update(seq for seq, _ in tails)
-        (growing,) = new_pages.nonzero()
-        for index, count in zip(growing.tolist(), new_pages[growing].tolist(), strict=True):
-            self._allocator.extend(holdings[index].pages, count, policy)
-        reservation = Reservation(holdings, np.where(counts, starts, -1).tolist())
-        lengths = (starts + counts).astype(np.int32)
-        for holding, start, length in zip(holdings, reservation.starts, lengths.tolist(), strict=True):
-            if start >= 0:
-                holding.unwritten.add(start)
-                holding.length = length
+    def close(self) -> None:
+        self.clear()
+        self.journal.save(self, "closed")
+        self.closed = True
 
-        snapshot = Snapshot(self._generations, seqs)
-        table = snapshot_table(joined_pages(holdings), lengths, self.page_size, snapshot)
-        positions = span_positions(starts + table.indptr[:-1] * np.int64(self.page_size), counts)
-        return Slots.of(slots_at(table.indices, positions, self.page_size), snapshot, reservation), table
+    def publish(self, seq: int, chain: TokenChain) -> int:
+        """Offers the full, written pages to the prefix cache. Returns how many tokens it has offered so far."""
+        state, prefixes = self._states[seq], self._allocator.prefixes
+        complete = min(state.written(), len(chain.tokens)) // self.page_size
+        if complete > state.published:
+            self.journal.rebuild_on_undo(self._rebuild)
+            self.journal.save(state, "published")
+            for index in range(state.published, complete):
+                key, page = chain.key(index), state.pages[index]
+                if prefixes.accepts(key, page):
+                    self.journal.on_undo(prefixes.forget, page)
+                    prefixes.add(key, page)
+            state.published = complete
+        return state.published * self.page_size
 
-    def _open(self, holding: Holding) -> int:
-        self._allocator.share(holding.pages)
+    def withdraw(self, chain: TokenChain) -> None:
+        """Takes every page of these tokens out of the prefix cache. Sequences that hold one keep it."""
+        self.journal.rebuild_on_undo(self._rebuild)
+        self._allocator.withdraw(map(chain.key, range(chain.reusable_pages())))
+
+    def defragment(self, max_pages: int | None) -> int:
+        """Moves used pages into the holes below, and returns how many."""
+        moves = plan_moves(self._allocator.used_mask(), self._allocator.prefixes.idle, max_pages)
+        sources, targets, copies = moves.sources, moves.targets, moves.copies
+        if not len(sources):
+            return 0
+        if copies:  # first, so that the host renumbers while the device copies
+            self._mover.copy_pages(sources[:copies], targets[:copies])
+        if copies < len(sources):
+            self.journal.defer(self._mover.page_swap(sources[copies:], targets[copies:]))
+        self._save_prefixes()
+        self._allocator.exchange(sources, targets)
+        new_id = np.arange(self.num_pages, dtype=np.int32)
+        new_id[sources] = targets
+        renumbered = array("i", new_id.take(joined_pages(self._states.values())).tobytes())
+        end = 0
+        for seq, state in self._states.items():
+            start, end = end, end + len(state.pages)
+            if (pages := renumbered[start:end]) != state.pages:
+                self.journal.save(state, "pages")
+                state.pages = pages
+                self._touch(seq)
+        return len(sources)
+
+    def _add(self, state: SequenceState) -> int:
         seq = next(self._ids)
-        self._holdings[seq] = holding
-        self._generations.changed_at[seq] = self._generations.clock
+        self._save_entry(seq)
+        self._allocator.share(state.pages)
+        self._states[seq] = state
+        self._generations.changed_at[seq] = self.clock
         return seq
 
     def _touch(self, seq: int) -> None:
         """Makes every table and slot list that names `seq` stale."""
+        self.journal.save_item(self._generations.changed_at, seq)
         self._generations.clock += 1
-        self._generations.changed_at[seq] = self._generations.clock
+        self._generations.changed_at[seq] = self.clock
 
-    def _holding(self, op: str, seq: Any) -> Holding:
-        holding = self._holdings.get(int(seq)) if isinstance(seq, (int, np.integer)) else None
-        if holding is None:
-            raise InvalidInput(f"{op}: expected a live sequence of this cache, got {seq!r}, which is unknown or freed")
-        return holding
+    # Copy on write
 
-    def _batch(self, op: str, seqs: Any) -> tuple[list[int], list[Holding]]:
-        """One sequence stands for a batch of one."""
-        seqs = seqs.tolist() if hasattr(seqs, "tolist") else seqs
-        seqs = list(seqs) if hasattr(seqs, "__iter__") else [seqs]
-        try:
-            return seqs, list(map(self._holdings.__getitem__, seqs))
-        except (KeyError, TypeError):
-            return seqs, [self._holding(op, seq) for seq in seqs]
-
-    def _growth(self, op: str, seqs: Any, counts: Any) -> tuple[list[int], list[Holding], np.ndarray, np.ndarray]:
-        """The sequences of a valid request to grow, their lengths and their counts."""
-        seqs, holdings = self._batch(op, seqs)
-        if len(set(seqs)) != len(seqs):
-            raise InvalidInput(f"{op}: expected each sequence once, got {Counter(seqs).most_common(1)[0][0]} again")
-        counts = unwrapped(counts)
-        counts = [counts] * len(seqs) if isinstance(counts, int) else counts
-        counts = checked_int32(op, "counts", integer_array(op, "counts", counts))
-        if len(counts) != len(seqs):
-            raise InvalidInput(f"{op}: expected a count for each of {len(seqs)} sequences, got {len(counts)}")
-        starts = [holding.length for holding in holdings if holding.layer_lengths is None]
-        if len(starts) != len(seqs):
+    def _growth(self, op: str, seqs: list[int], counts: np.ndarray) -> tuple[list[SequenceState], np.ndarray, Any]:
+        """The sequences, their lengths, and the pages that each has to add."""
+        states = self.states(op, seqs)
+        lengths = [state.length for state in states if state.layer_lengths is None]
+        if len(lengths) != len(seqs):
             for seq in seqs:
-                self._even_holding(op, seq)
-        return seqs, holdings, np.array(starts, np.int64), counts
+                self.even_state(op, seq)
+        starts = np.array(lengths, np.int64)
+        return states, starts, self.pages_for(starts + counts) - self.pages_for(starts)
 
-    def _even_holding(self, op: str, seq: int) -> Holding:
-        holding = self._holding(op, seq)
-        if holding.layer_lengths is not None:
-            raise InvalidInput(
-                f"{op}: expected the layers of sequence {seq} to be equally long, got {holding.layer_lengths}; "
-                "append to the shorter ones first"
-            )
-        return holding
-
-    def _pages_for(self, tokens: Any) -> Any:
-        return (tokens + (self.page_size - 1)) // self.page_size
-
-    def _new_pages(self, starts: np.ndarray, counts: np.ndarray) -> Any:
-        return self._pages_for(starts + counts) - self._pages_for(starts)
-
-    def _tails_written(self, seqs: list[int], holdings: list[Holding], counts: np.ndarray) -> list[tuple[int, int]]:
+    def _tails_written(self, seqs: list[int], states: list[SequenceState], counts: np.ndarray) -> list[tuple[int, int]]:
         """(sequence, page index) of each part-filled last page that gets new tokens and may not be its own."""
-        if self._borrowed_tails.isdisjoint(seqs):
+        if not self._borrowed_tails or self._borrowed_tails.isdisjoint(seqs):
             return []
         return [
-            (seq, len(holding.pages) - 1)
-            for seq, holding, count in zip(seqs, holdings, counts.tolist(), strict=True)
-            if count and seq in self._borrowed_tails and holding.length % self.page_size
+            (seq, len(state.pages) - 1)
+            for seq, state, count in zip(seqs, states, counts.tolist(), strict=True)
+            if count and seq in self._borrowed_tails and state.length % self.page_size
         ]
 
     def _shared(self, places: list[tuple[int, int]]) -> list[tuple[int, int]]:
         """Those of the places that need a copy. When all of a page's holders write, the last one keeps it."""
-        leaving: Counter[int] = Counter()
+        leaving: dict[int, int] = {}
         shared = []
         for seq, index in places:
-            page = self._holdings[seq].pages[index]
-            if self._allocator.refs[page] - leaving[page] > 1:
+            page = self._states[seq].pages[index]
+            if self._allocator.refs[page] - leaving.setdefault(page, 0) > 1:
                 leaving[page] += 1
                 shared.append((seq, index))
         return shared
 
     def _make_writable(self, op: str, places: list[tuple[int, int]], extra: int = 0, policy: str = "greedy") -> None:
-        """Copy on write. Raises, with nothing changed, unless `extra` more pages are free afterwards."""
+        """Raises, with nothing changed, unless `extra` more pages are free afterwards."""
         shared = self._shared(places)
         if len(shared) + extra > self.free_pages:
             raise OutOfPages(
                 f"{op}: needs {len(shared) + extra} pages, but {self.free_pages} of {self.num_pages} are free"
             )
+        self.journal.rebuild_on_undo(self._rebuild)
         if shared:
-            originals = array("i", [self._holdings[seq].pages[index] for seq, index in shared])
+            originals = array("i", [self._states[seq].pages[index] for seq, index in shared])
             copies = array("i")
-            self._allocator.extend(copies, len(shared), policy)
-            try:
-                self._mover.copy_pages(np.array(originals, np.int32), np.array(copies, np.int32))
-            except BaseException:
-                self._allocator.release(copies)
-                raise
+            self._allocator.extend([copies], [len(shared)], policy)
+            self._mover.copy_pages(np.array(originals, np.int32), np.array(copies, np.int32))
             self._allocator.release(originals)
-            for (seq, index), copy in zip(shared, copies, strict=True):
-                self._holdings[seq].pages[index] = copy
+            for (seq, index), original, copy in zip(shared, originals, copies, strict=True):
+                pages = self._states[seq].pages
+                self.journal.on_undo(pages.__setitem__, index, original)
+                pages[index] = copy
                 self._touch(seq)
         for seq, index in places:
-            self._allocator.prefixes.forget(self._holdings[seq].pages[index])
+            self._allocator.prefixes.forget(self._states[seq].pages[index])
+
+    # Undo
+
+    def _save_entry(self, seq: int) -> None:
+        self.journal.rebuild_on_undo(self._rebuild)
+        self.journal.save_item(self._states, seq)
+        self.journal.save_item(self._generations.changed_at, seq)
+
+    def _save_prefixes(self) -> None:
+        self.journal.rebuild_on_undo(self._rebuild)
+        self.journal.save(self._allocator, "prefixes")
+
+    def _edit(self, seq: int) -> SequenceState:
+        """The sequence's state, saved whole."""
+        state = self._states[seq]
+        self.journal.rebuild_on_undo(self._rebuild)
+        self.journal.save(state, "pages", "length", "published", "unwritten", "layer_lengths")
+        state.pages, state.unwritten = state.pages[:], set(state.unwritten)
+        return state
+
+    def _unreserve(self, reservation: Reservation) -> None:
+        for state, start in zip(reservation.states, reservation.starts, strict=True):
+            if start >= 0:
+                del state.pages[self.pages_for(start) :]
+                state.length = start
+                state.unwritten.discard(start)
+
+    def _rebuild(self) -> None:
+        """All else follows from the sequences' pages and the keys of the published ones."""
+        self._states = dict(sorted(self._states.items()))
+        self._allocator.rebuild(joined_pages(self._states.values()))
+        self._borrowed_tails = set(self._states)
+        self._last_table = None

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from numbers import Real
 from typing import Any
 
+from baracuda.arithmetic import ceil_div
 from baracuda.errors import InvalidInput, OutOfPages
 from baracuda.layouts import whole_number
 
 from .allocator import checked_policy
-from .pool import PagePool
+from .cache import PagedKVCache
+from .journal import atomic
 from .slots import Slots
 
 
 def checked_priority(op: str, priority: Any) -> float:
-    if not isinstance(priority, Real) or not math.isfinite(priority):
-        raise InvalidInput(f"{op}: expected priority to be a finite number, got {priority!r}")
-    return float(priority)
+    with contextlib.suppress(OverflowError):
+        if isinstance(priority, Real) and math.isfinite(priority):
+            return float(priority)
+    raise InvalidInput(f"{op}: expected priority to be a finite number, got {priority!r}")
 
 
 class BlockManager:
@@ -28,9 +32,9 @@ class BlockManager:
     that those already there can grow. Only sequences that have a priority here are ever evicted.
     """
 
-    def __init__(self, cache: PagePool, *, policy: str = "greedy", reserved_pages: int = 0) -> None:
+    def __init__(self, cache: PagedKVCache, *, policy: str = "greedy", reserved_pages: int = 0) -> None:
         op = "BlockManager"
-        if not isinstance(cache, PagePool):
+        if not isinstance(cache, PagedKVCache):
             raise InvalidInput(f"{op}: expected a PagedKVCache, got {type(cache).__name__}")
         self.cache = cache
         self.policy = checked_policy(op, policy)
@@ -39,6 +43,7 @@ class BlockManager:
             raise InvalidInput(
                 f"{op}: expected reserved_pages below the pool's {cache.num_pages}, got {reserved_pages}"
             )
+        self._ledger, self._journal = cache.ledger, cache.ledger.journal
         self._priorities: dict[int, float] = {}
 
     @property
@@ -54,6 +59,7 @@ class BlockManager:
     def can_allocate(self, num_tokens: int) -> bool:
         return self._pages_for("can_allocate", num_tokens) <= self.available_pages
 
+    @atomic
     def allocate(self, num_tokens: int, *, priority: float = 0) -> tuple[int, Slots]:
         """A new sequence of `num_tokens`, and the slots to write them to."""
         priority = checked_priority("allocate", priority)
@@ -63,22 +69,27 @@ class BlockManager:
                 f"and {self.reserved_pages} are reserved"
             )
         seq = self.cache.allocate()
-        self._priorities[seq] = priority
+        self.set_priority(seq, priority)
         return seq, self.extend(seq, num_tokens)
 
     def extend(self, seqs: Any, counts: Any) -> Slots:
         """The cache's `reserve`, under this policy. It may use the reserved pages."""
         return self.cache.reserve(seqs, counts, policy=self.policy)
 
+    @atomic
     def set_priority(self, seq: int, priority: float) -> None:
         """Also adopts a sequence that the cache itself made, such as a fork."""
-        self.cache._holding("set_priority", seq)
+        self._ledger.state("set_priority", seq)
+        self._journal.save_item(self._priorities, seq)
         self._priorities[seq] = checked_priority("set_priority", priority)
 
+    @atomic
     def free(self, seq: int) -> None:
         self.cache.free(seq)
+        self._journal.save_item(self._priorities, seq)
         self._priorities.pop(seq, None)
 
+    @atomic
     def evict(self, num_tokens: int, *, below_priority: float | None = None) -> list[int]:
         """Frees sequences until `can_allocate(num_tokens)`, and returns them; if that cannot be, frees none and raises.
 
@@ -91,7 +102,7 @@ class BlockManager:
         candidates = [seq for seq, priority in self._priorities.items() if priority < ceiling]
         candidates.sort(key=lambda seq: (self._priorities[seq], -seq))
         shortfall = needed + self.reserved_pages - self.cache.free_pages if needed else 0
-        victims = self.cache._fewest_to_free(candidates, shortfall)
+        victims = self._ledger.fewest_to_free(candidates, shortfall)
         if victims is None:
             raise OutOfPages(
                 f"{op}: needs {shortfall} more free pages, which the {len(candidates)} sequences "
@@ -102,4 +113,4 @@ class BlockManager:
         return victims
 
     def _pages_for(self, op: str, num_tokens: int) -> int:
-        return -(-whole_number(op, "num_tokens", num_tokens) // self.cache.page_size)
+        return ceil_div(whole_number(op, "num_tokens", num_tokens), self.cache.page_size)

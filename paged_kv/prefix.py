@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 from hashlib import sha256
 from typing import Any
 
@@ -24,22 +25,26 @@ class TokenChain:
     full, so that finding it in a dictionary also confirms the hit.
     """
 
-    __slots__ = ("_keys", "_page_size", "_parent", "tokens")
+    __slots__ = ("_keys", "_page_size", "_salt", "tokens")
 
     def __init__(self, op: str, tokens: Any, salt: Salt, page_size: int) -> None:
         if not isinstance(salt, Salt):
             raise InvalidInput(f"{op}: expected salt to be a str, bytes, an int or None, got {salt!r}")
         self.tokens = token_array(op, tokens)
         self._page_size = page_size
-        self._parent = sha256(b"salt" + repr(salt).encode()).digest()
+        self._salt = b"salt" + repr(salt).encode()
         self._keys: list[bytes] = []
 
     def key(self, index: int) -> bytes:
         while len(self._keys) <= index:
             start = len(self._keys) * self._page_size
-            self._keys.append(self._parent + self.tokens[start : start + self._page_size].tobytes())
-            self._parent = sha256(self._keys[-1]).digest()
+            parent = sha256(self._keys[-1] if self._keys else self._salt).digest()
+            self._keys.append(parent + self.tokens[start : start + self._page_size].tobytes())
         return self._keys[index]
+
+    def replace_from(self, position: int, tokens: Iterable[int]) -> None:
+        del self._keys[position // self._page_size :]
+        self.tokens[position:] = array("i", tokens)
 
     def reusable_pages(self) -> int:
         """The last token is always left to compute: its logits are what the caller is after."""
@@ -62,15 +67,20 @@ class PrefixIndex:
             pages.append(page)
         return pages
 
+    def find(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
+
+    def accepts(self, key: bytes, page: int) -> bool:
+        return key not in self._page_of and page not in self._key_of
+
     def add(self, key: bytes, page: int) -> None:
-        if key not in self._page_of and page not in self._key_of:
-            self._page_of[key] = page
-            self._key_of[page] = key
+        self._key_of[page] = key
+        self._page_of[key] = page
 
     def forget(self, page: int) -> None:
-        """For a page that is about to be overwritten."""
         if page in self._key_of:
-            del self._page_of[self._key_of.pop(page)]
+            self._page_of.pop(self._key_of.pop(page), None)
+            self.idle.pop(page, None)
 
     def retire(self, page: int) -> bool:
         """Takes a page that has lost its last reference, if it is indexed."""
@@ -87,12 +97,20 @@ class PrefixIndex:
         self.forget(page)
         return page
 
-    def exchange(self, these: Int32s, those: Int32s) -> None:
-        if not self._key_of:
-            return
-        partner = dict(zip(these.tolist() + those.tolist(), those.tolist() + these.tolist(), strict=True))
-        moved = {partner[page]: self._key_of.pop(page) for page in partner.keys() & self._key_of.keys()}
-        self._key_of.update(moved)
-        self._page_of.update((key, page) for page, key in moved.items())
-        if not self.idle.keys().isdisjoint(partner):
-            self.idle = OrderedDict.fromkeys(partner.get(page, page) for page in self.idle)
+    def exchanged(self, these: Int32s, those: Int32s) -> PrefixIndex:
+        """A copy in which each of `these` pages has traded places with its partner in `those`."""
+        new = PrefixIndex()
+        if self._key_of:
+            partner = dict(zip(these.tolist() + those.tolist(), those.tolist() + these.tolist(), strict=True))
+            new._key_of, new._page_of = self._key_of.copy(), self._page_of.copy()
+            moved = {partner[page]: new._key_of.pop(page) for page in partner if page in self._key_of}
+            new._key_of.update(moved)
+            new._page_of.update((key, page) for page, key in moved.items())
+            new.idle = OrderedDict.fromkeys(map(partner.get, self.idle, self.idle))
+        return new
+
+    def rebuild(self, refs: array[int]) -> None:
+        """Starts afresh from each page's key. Pages that were idle keep their order."""
+        self._page_of = {key: page for page, key in self._key_of.items()}
+        indexed = (page for page in (*self.idle, *self._key_of) if page in self._key_of)
+        self.idle = OrderedDict.fromkeys(page for page in indexed if not refs[page])

@@ -15,19 +15,8 @@ from .slots import Slots
 class Request:
     """One prompt and what has been generated for it. It stays readable after the scheduler is done with it."""
 
-    __slots__ = (
-        "_chain",
-        "_computed",
-        "_rank",
-        "_salt",
-        "_tokens",
-        "cached_tokens",
-        "id",
-        "max_length",
-        "prompt_length",
-        "seq",
-        "state",
-    )
+    # The slots are public. The other attributes are the scheduler's.
+    __slots__ = ("__dict__", "cached_tokens", "id", "max_length", "prompt_length", "seq", "state")
 
     def __init__(self, id: Hashable, chain: TokenChain, salt: Salt, max_length: int, rank: tuple[float, int]) -> None:
         self.id = id
@@ -36,23 +25,24 @@ class Request:
         self.max_length = max_length
         self.cached_tokens = 0  # what the prefix cache supplied when it last started
         self.seq = -1  # its sequence in the cache, while it runs
-        self._chain = chain
-        self._tokens = chain.tokens
-        self._salt = salt
-        self._computed = 0
-        self._rank = rank
+        self.chain = chain
+        self.token_ids = chain.tokens
+        self.salt = salt
+        self.rank = rank  # the lowest is served first
+        self.num_computed = 0
+        self.reused_pages = False  # whether any of its starts took pages from the prefix cache
 
     @property
     def tokens(self) -> list[int]:
-        return self._tokens.tolist()
+        return self.token_ids.tolist()
 
     @property
     def output(self) -> list[int]:
-        return self._tokens[self.prompt_length :].tolist()
+        return self.token_ids[self.prompt_length :].tolist()
 
     def __lt__(self, other: Request) -> bool:
         """Whether it is served first."""
-        return self._rank < other._rank
+        return self.rank < other.rank
 
     def __repr__(self) -> str:
         return f"Request({self.id!r}, {self.state}, {self.prompt_length} + {len(self.output)} tokens)"
@@ -72,7 +62,7 @@ class Step:
     table: PageTable  # includes this step's tokens
     sample_ids: list[Hashable]  # the requests that reach their last known token, and so get a new one
     sample_rows: Int32s  # the rows of `tokens` whose logits they sample from
-    preempted: list[Hashable]  # sent back to wait, to make room for this step
+    preempted: list[Hashable]  # sent back to wait, to free pages for this step
 
     def __len__(self) -> int:
         return len(self.request_ids)

@@ -4,20 +4,45 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from baracuda.arithmetic import ceil_div
 from baracuda.errors import InvalidInput
-from baracuda.layouts import whole_number
+from baracuda.layouts import INT32_MAX, whole_number
 
+from .cache import PagedKVCache
+from .journal import atomic
 from .manager import BlockManager, checked_priority
-from .pool import PagePool
 from .prefix import Salt, TokenChain, token_array
 from .requests import Request, SchedulerCounts, Step
 from .slots import span_positions
+from .waiting import WaitingQueue
+
+_RANK = attrgetter("rank")
+
+
+@dataclass(frozen=True)
+class _OpenStep:
+    """The step between `schedule` and `commit`, with the scheduler's own record of it."""
+
+    step: Step
+    batch: list[Request]
+    seqs: list[int]
+    samples: list[bool]
+    clock: int  # the ledger's, when it was reserved
+
+    @cached_property
+    def sampling(self) -> dict[Request, tuple[int, int]]:
+        """For each request that samples: the row of its last token, and its length in this step."""
+        lengths = itertools.compress(self.step.table.lengths.tolist(), self.samples)
+        places = zip(self.step.sample_rows.tolist(), lengths, strict=True)
+        return dict(zip(itertools.compress(self.batch, self.samples), places, strict=True))
 
 
 class ContinuousBatchScheduler:
@@ -30,7 +55,7 @@ class ContinuousBatchScheduler:
 
     def __init__(
         self,
-        cache: PagePool | BlockManager,
+        cache: PagedKVCache | BlockManager,
         *,
         max_step_tokens: int = 2048,
         max_running: int = 256,
@@ -38,28 +63,35 @@ class ContinuousBatchScheduler:
         aging_steps: int = 1000,
     ) -> None:
         op = "ContinuousBatchScheduler"
+        if not isinstance(cache, PagedKVCache | BlockManager):
+            raise InvalidInput(f"{op}: expected a PagedKVCache or a BlockManager, got {type(cache).__name__}")
+        if not isinstance(prefix_caching, int | np.integer | np.bool_ | None):
+            raise InvalidInput(f"{op}: expected prefix_caching to be True or False, got {prefix_caching!r}")
         self.manager = cache if isinstance(cache, BlockManager) else BlockManager(cache)
         self.cache = self.manager.cache
-        self.max_step_tokens = whole_number(op, "max_step_tokens", max_step_tokens, 1)
+        self.max_step_tokens = min(whole_number(op, "max_step_tokens", max_step_tokens, 1), INT32_MAX)
         # Every running request gets at least one token a step.
         self.max_running = min(whole_number(op, "max_running", max_running, 1), self.max_step_tokens)
         self._prefix_caching = prefix_caching
-        self._aging_steps = whole_number(op, "aging_steps", aging_steps, 1)
+        self._aging_steps = min(whole_number(op, "aging_steps", aging_steps, 1), 2**63)
+        self._ledger, self._journal = self.cache.ledger, self.cache.ledger.journal
         self._requests: dict[Hashable, Request] = {}
-        self._waiting: list[Request] = []  # both in serving order
-        self._running: list[Request] = []
-        self._in_flight: tuple[Step, list[Request], list[Request]] | None = None
-        self._clock_seen = -1
+        self._open: _OpenStep | None = None
+        self._preempted: list[Hashable] = []  # since the last step was handed out
         self._arrivals = itertools.count()
-        self._totals = Counter(completed=0, cancelled=0, preemptions=0, steps=0, cached_tokens=0)
+        self._totals = dict.fromkeys(("completed", "cancelled", "preemptions", "steps", "cached_tokens"), 0)
+        self._rebuild()
 
     @property
     def has_work(self) -> bool:
+        self._journal.recover()
         return bool(self._requests)
 
     def counts(self) -> SchedulerCounts:
+        self._journal.recover()
         return SchedulerCounts(len(self._requests) - len(self._running), len(self._running), **self._totals)
 
+    @atomic
     def add(
         self,
         request_id: Hashable,
@@ -71,8 +103,9 @@ class ContinuousBatchScheduler:
     ) -> Request:
         """Queues a request. One that does not fit now waits; one that could never fit raises InvalidInput."""
         op = "add"
-        if not isinstance(request_id, Hashable) or request_id in self._requests:
-            raise InvalidInput(f"{op}: expected a hashable request id that is not in use, got {request_id!r}")
+        self._ledger.check_open(op)
+        if self._find(op, request_id) is not None:
+            raise InvalidInput(f"{op}: expected a request id that is not in use, got {request_id!r}")
         chain = TokenChain(op, prompt, salt, self.cache.page_size)
         if not chain.tokens:
             raise InvalidInput(f"{op}: expected a prompt of at least one token, got none")
@@ -81,186 +114,292 @@ class ContinuousBatchScheduler:
         if (stored := len(chain.tokens) + new_tokens - 1) > capacity:  # the last token is never stored
             raise InvalidInput(f"{op}: request {request_id!r} never fits: it needs {stored} slots of {capacity}")
         rank = (self._totals["steps"] - checked_priority(op, priority) * self._aging_steps, next(self._arrivals))
-        max_length = (capacity if max_new_tokens is None else stored) + 1
-        request = self._requests[request_id] = Request(request_id, chain, salt, max_length, rank)
-        bisect.insort(self._waiting, request)
+        request = Request(request_id, chain, salt, (capacity if max_new_tokens is None else stored) + 1, rank)
+        self._enqueue(request)
         return request
 
     def schedule(self) -> Step:
         """Reserves the next step. Unless it is empty, run it, then `commit` it or `rollback`."""
-        if self._in_flight is not None:
+        self._journal.recover()
+        if self._open is not None:
             raise InvalidInput("schedule: expected the last step to be committed or rolled back, but it is still open")
-        preempted: list[Hashable] = []
-        self._requeue_lost(preempted)
-        backlogs = _backlogs(self._running)
-        # A cheap bound spares most steps the exact count of pages.
-        if self.cache.free_pages < sum(backlogs) // self.cache.page_size + 2 * len(backlogs):
-            while self._spare_pages() < 0:
-                self._preempt(self._running[-1], preempted)
-            backlogs = _backlogs(self._running)
-        if self._waiting and self._admit(preempted):
-            backlogs = _backlogs(self._running)
-        return self._reserve_step(backlogs, preempted)
+        # Two atomic calls, since a copy on write in the second may go to a page that the first has freed.
+        return self._reserve_step(self._choose_batch())
 
+    def current_step(self) -> Step:
+        """The open step, or a new one if there is none or it has gone stale, as when one of its requests has ended."""
+        self._journal.recover()
+        if self._open is not None:
+            if self._ledger.unchanged_since(self._open.clock, self._open.seqs):
+                return self._open.step
+            self.rollback(self._open.step)
+        return self.schedule()
+
+    @atomic
     def commit(self, step: Step, tokens: Any = None) -> list[Hashable]:
         """Records that a step has run, and extends each of its `sample_ids` by its token, if these are given.
 
         Returns the requests that have thereby reached their limit, which are now completed.
         """
-        batch, sampling = self._open_step("commit", step)
+        opened = self._close_step("commit", step)
         sampled = None if tokens is None else token_array("commit", tokens)
-        if sampled is not None and (len(sampled) != len(sampling)):
-            raise InvalidInput(f"commit: expected a token for each of {len(sampling)} sample_ids, got {len(sampled)}")
-        self._in_flight = None
-        live = self.cache._holdings
-        for request, length in zip(batch, step.table.lengths.tolist(), strict=True):
-            request._computed = length
-            if request.seq in live:
-                live[request.seq].unwritten.clear()
-        filled_a_page = step.table.lengths % self.cache.page_size < step.q_lens
-        for request in itertools.compress(batch, filled_a_page.tolist() if self._prefix_caching else ()):
-            if request.seq in live:
-                self.cache.publish(request.seq, request._chain)
-        finished = []
-        for request, token in zip(sampling, sampled or (), strict=False):
-            if request.state == "running":
-                request._tokens.append(token)
-                if len(request._tokens) >= request.max_length:
-                    self.complete(request.id)
-                    finished.append(request.id)
-        return finished
+        if sampled is not None and len(sampled) != (expected := sum(opened.samples)):
+            raise InvalidInput(f"commit: expected a token for each of {expected} sample_ids, got {len(sampled)}")
+        batch, lengths = opened.batch, step.table.lengths.tolist()
+        progress = [request.num_computed for request in batch], [len(request.token_ids) for request in batch]
+        self._journal.on_undo(_restore_progress, batch, *progress)
+        self._ledger.mark_written(opened.seqs)
+        new_tokens, page_size, finished = iter(sampled or ()), self.cache.page_size, []
+        for request, seq, length, samples in zip(batch, opened.seqs, lengths, opened.samples, strict=True):
+            token = next(new_tokens, None) if samples else None
+            if request.seq != seq:  # it has ended since
+                continue
+            filled_a_page = length // page_size > request.num_computed // page_size
+            request.num_computed = length
+            if filled_a_page and self._prefix_caching and seq in self._ledger:
+                self._ledger.publish(seq, request.chain)
+            if token is not None and len(request.token_ids) == length:  # else `extend` has filled the token's place
+                request.token_ids.append(token)
+                if length + 1 >= request.max_length:
+                    finished.append(request)
+        for request in finished:
+            self._end(request, "completed")
+        return [request.id for request in finished]
 
+    @atomic
     def rollback(self, step: Step) -> None:
         """Takes back a step that did not run, or failed. Its tokens will be scheduled again."""
-        for request in self._open_step("rollback", step)[0]:
-            if request.seq in self.cache:
-                self.cache.truncate(request.seq, request._computed)
-        self._in_flight = None
+        for request in self._close_step("rollback", step).batch:
+            if request.seq in self._ledger:
+                self._ledger.truncate(request.seq, request.num_computed)
 
+    @atomic
     def extend(self, request_id: Hashable, tokens: Any) -> bool:
         """Adds one token or several. True if the request has thereby reached its limit, and is now completed."""
         request = self._request("extend", request_id)
         new = token_array("extend", [tokens] if isinstance(tokens, (int, np.integer)) else tokens)
-        if len(new) > (room := request.max_length - len(request._tokens)):
-            raise InvalidInput(f"extend: expected at most {room} more tokens for {request_id!r}, got {len(new)}")
-        if new and request.state == "waiting" and request._computed == len(request._tokens):
-            bisect.insort(self._waiting, request)
-        request._tokens.extend(new)
-        if len(new) == room:
-            self.complete(request_id)
-        return len(new) == room
+        if len(new) > (remaining := request.max_length - len(request.token_ids)):
+            raise InvalidInput(f"extend: expected at most {remaining} more tokens for {request_id!r}, got {len(new)}")
+        self._journal.on_undo(_restore_progress, [request], [request.num_computed], [len(request.token_ids)])
+        awaited = request.state == "waiting" and request.num_computed == len(request.token_ids)
+        request.token_ids.extend(new)
+        if len(new) == remaining:
+            self._end(request, "completed")
+        elif awaited:
+            self._enqueue(request)
+        return len(new) == remaining
 
+    @atomic
     def amend(self, request_ids: Sequence[Hashable], tokens: Any) -> None:
         """Replaces the newest token of each request, in the open step too. It must not have been computed yet.
 
         So a step can be committed with stand-ins, and the next one planned, while the device is still sampling.
         """
-        requests, new = [self._request("amend", id) for id in request_ids], token_array("amend", tokens)
+        op = "amend"
+        if not np.iterable(request_ids):
+            raise InvalidInput(f"{op}: expected a list of request ids, got {request_ids!r}")
+        requests, new = [self._request(op, id) for id in request_ids], token_array(op, tokens)
         if len(new) != len(requests):
-            raise InvalidInput(f"amend: expected a token for each of {len(requests)} requests, got {len(new)}")
+            raise InvalidInput(f"{op}: expected a token for each of {len(requests)} requests, got {len(new)}")
         for request in requests:
-            if len(request._tokens) <= max(request._computed, request.prompt_length):
-                raise InvalidInput(f"amend: expected a new token that is not yet computed, but {request.id!r} has none")
-        for request, token in zip(requests, new, strict=True):
-            request._tokens[-1] = token
-        if self._in_flight is not None:
-            step, _, sampling = self._in_flight
-            step.tokens[step.sample_rows] = [request._tokens[-1] for request in sampling]
+            _check_new_token(op, request)
+        self._journal.on_undo(self._replace_newest, requests, [request.token_ids[-1] for request in requests])
+        self._replace_newest(requests, new)
 
+    @atomic
+    def invalidate(self, request: Request) -> bool:
+        """For a request whose newest token stands in for logits of NaN. Its pages leave the prefix cache.
+
+        If it had reused pages, the fault may be another's: it drops that token and starts again, even if that token
+        had completed it, and the result is True. Otherwise the fault is its own, and it is for the caller to end.
+        """
+        op = "invalidate"
+        live = self._requests.get(request.id) if isinstance(request, Request) else None
+        if not isinstance(request, Request) or not (live is request or (live, request.state) == (None, "completed")):
+            raise InvalidInput(f"{op}: expected a Request of this scheduler, live or just completed, got {request!r}")
+        _check_new_token(op, request)
+        self._ledger.withdraw(request.chain)
+        if not request.reused_pages:
+            return False
+        if live is None:
+            self._count("completed", -1)
+        self._stop(request, "waiting")
+        self._journal.save(request, "num_computed", "reused_pages")
+        self._journal.on_undo(request.chain.replace_from, len(request.token_ids) - 1, request.token_ids[-1:])
+        request.chain.replace_from(len(request.token_ids) - 1, ())
+        request.num_computed, request.reused_pages = 0, False
+        self._enqueue(request)
+        return True
+
+    @atomic
     def complete(self, request_id: Hashable) -> None:
         """Ends a request and frees its pages. Those that it published stay in the prefix cache."""
-        self._remove(self._request("complete", request_id)).state = "completed"
-        self._totals["completed"] += 1
+        self._end(self._request("complete", request_id), "completed")
 
+    @atomic
     def cancel(self, request_id: Hashable) -> None:
-        self._remove(self._request("cancel", request_id)).state = "cancelled"
-        self._totals["cancelled"] += 1
+        self._end(self._request("cancel", request_id), "cancelled")
+
+    def _find(self, op: str, request_id: Hashable) -> Request | None:
+        try:
+            return self._requests.get(request_id)
+        except TypeError as error:
+            raise InvalidInput(f"{op}: expected a hashable request id, got {request_id!r}") from error
 
     def _request(self, op: str, request_id: Hashable) -> Request:
-        if not isinstance(request_id, Hashable) or request_id not in self._requests:
+        if (request := self._find(op, request_id)) is None:
             raise InvalidInput(f"{op}: expected a waiting or running request, got {request_id!r}")
-        return self._requests[request_id]
+        return request
 
-    def _open_step(self, op: str, step: Step) -> tuple[list[Request], list[Request]]:
-        if self._in_flight is None and isinstance(step, Step) and not step:
-            return [], []
-        if self._in_flight is None or self._in_flight[0] is not step:
+    def _close_step(self, op: str, step: Step) -> _OpenStep:
+        opened = self._open
+        if opened is None and isinstance(step, Step) and not step:
+            return _OpenStep(step, [], [], [], -1)
+        if opened is None or opened.step is not step:
             raise InvalidInput(f"{op}: expected the open step, which schedule returned last, got another")
-        return self._in_flight[1:]
+        self._journal.save(self, "_open")
+        self._open = None
+        return opened
 
-    def _remove(self, request: Request) -> Request:
-        if request.state == "running":
-            self._stop(request)
-        elif request in self._waiting:
-            self._waiting.remove(request)
-        return self._requests.pop(request.id)
+    def _replace_newest(self, requests: list[Request], tokens: Iterable[int]) -> None:
+        opened = self._open
+        for request, token in zip(requests, tokens, strict=True):
+            request.chain.replace_from(len(request.token_ids) - 1, (token,))
+            if opened is not None:
+                row, length = opened.sampling.get(request, (-1, -1))
+                if length == len(request.token_ids):  # else its newest token is not in the step
+                    opened.step.tokens[row] = token
+
+    # A request's changes of state
+
+    def _enqueue(self, request: Request) -> None:
+        self._journal.rebuild_on_undo(self._rebuild)
+        self._journal.save_item(self._requests, request.id)
+        self._requests[request.id] = request
+        self._waiting.push(request)
 
     def _start(self, request: Request) -> None:
-        request.seq = self.cache.allocate(tokens=request._chain if self._prefix_caching else (), salt=request._salt)
-        request._computed = request.cached_tokens = self.cache.length(request.seq)
+        self._journal.rebuild_on_undo(self._rebuild)
+        self._journal.save(request, "state", "seq", "num_computed", "cached_tokens", "reused_pages")
+        request.seq = self._ledger.allocate(request.chain if self._prefix_caching else None, request.salt)
+        request.num_computed = request.cached_tokens = self._ledger.state("schedule", request.seq).length
+        request.reused_pages |= request.cached_tokens > 0
         request.state = "running"
-        self._totals["cached_tokens"] += request.cached_tokens
-        bisect.insort(self._running, request)
+        self._count("cached_tokens", request.cached_tokens)
+        bisect.insort(self._running, request, key=_RANK)
 
-    def _stop(self, request: Request) -> None:
-        self._running.remove(request)
-        if request.seq in self.cache:
-            self.manager.free(request.seq)
-        request.seq = -1
+    def _stop(self, request: Request, state: Any) -> None:
+        self._journal.rebuild_on_undo(self._rebuild)
+        self._journal.save(request, "state", "seq")
+        if request.state == "running":
+            del self._running[bisect.bisect_left(self._running, request.rank, key=_RANK)]
+            if request.seq in self._ledger:
+                self.manager.free(request.seq)
+        request.state, request.seq = state, -1
 
-    def _preempt(self, request: Request, preempted: list[Hashable]) -> None:
+    def _end(self, request: Request, state: str) -> None:
+        self._stop(request, state)
+        self._journal.save_item(self._requests, request.id)
+        del self._requests[request.id]
+        self._waiting.sweep(len(self._requests))
+        self._count(state)
+
+    def _preempt(self, request: Request) -> None:
         """It resumes from its tokens, with whatever the prefix cache still has of them."""
-        self._stop(request)
-        request.state = "waiting"
-        if request._computed < len(request._tokens):  # else it has sampled, and queues once `extend` brings the token
-            bisect.insort(self._waiting, request)
-        self._totals["preemptions"] += 1
-        preempted.append(request.id)
+        self._stop(request, "waiting")
+        self._waiting.push(request)
+        self._count("preemptions")
+        self._journal.on_undo(self._preempted.__delitem__, slice(len(self._preempted), None))
+        self._preempted.append(request.id)
 
-    def _requeue_lost(self, preempted: list[Hashable]) -> None:
+    def _count(self, total: str, amount: int = 1) -> None:
+        self._journal.save_item(self._totals, total)
+        self._totals[total] += amount
+
+    def _rebuild(self) -> None:
+        """The queues follow from the requests' states."""
+        requests = self._requests.values()
+        self._waiting = WaitingQueue(requests)
+        self._running = sorted((request for request in requests if request.state == "running"), key=_RANK)
+        self._clock_seen = -1
+
+    # Scheduling
+
+    @atomic
+    def _choose_batch(self) -> list[int]:
+        """Pre-empts and admits, and returns the backlog of each request that then runs."""
+        self._requeue_lost()
+        backlogs = _backlogs(self._running)
+        # A cheap bound spares most steps the exact count of pages.
+        if self._ledger.free_pages < sum(backlogs) // self.cache.page_size + 2 * len(backlogs):
+            spare = self._spare_pages()
+            while spare < 0:
+                spare += self._preempt_last()
+            del backlogs[len(self._running) :]
+        return _backlogs(self._running) if self._admit(backlogs) else backlogs
+
+    def _requeue_lost(self) -> None:
         """Sequences that someone else has freed or cut, by `cache.clear()` for one, count as pre-empted."""
-        if self._clock_seen != self.cache._generations.clock:
-            live = self.cache._holdings
-            for request in [
-                request
-                for request in self._running
-                if request.seq not in live or live[request.seq].length != request._computed
-            ]:
-                self._preempt(request, preempted)
-            self._clock_seen = self.cache._generations.clock
+        if self._clock_seen != self._ledger.clock:
+            lengths = self._ledger.lengths([request.seq for request in self._running])
+            pairs = zip(self._running, lengths, strict=True)
+            for request in [request for request, length in pairs if length != request.num_computed]:
+                self._preempt(request)
+            self._clock_seen = self._ledger.clock
+
+    def _pages_needed(self, running: list[Request]) -> int:
+        seqs = [request.seq for request in running]
+        return self._ledger.pages_needed("schedule", seqs, np.array(_backlogs(running), np.int64))
 
     def _spare_pages(self) -> int:
         """What stays free once the running requests have computed every token that they know."""
-        seqs = [request.seq for request in self._running]
-        return self.cache.free_pages - self.cache.pages_needed(seqs, _backlogs(self._running))
+        return self._ledger.free_pages - self._pages_needed(self._running)
 
-    def _admit(self, preempted: list[Hashable]) -> bool:
+    def _preempt_last(self) -> int:
+        """Returns the spare pages that this gains."""
+        needed, free = self._pages_needed(self._running[-1:]), self._ledger.free_pages
+        self._preempt(self._running[-1])
+        return needed + self._ledger.free_pages - free
+
+    def _admit(self, backlogs: list[int]) -> bool:
         """Starts waiting requests in order, if need be at the cost of running ones behind them. True if any moved."""
-        cache, running, moved = self.cache, self._running, False
-        spare = None
-        while self._waiting:
-            request = self._waiting[0]
-            ahead = bisect.bisect(running, request)
-            if ahead >= self.max_running or sum(_backlogs(running[:ahead])) >= self.max_step_tokens:
+        running, request, moved = self._running, self._waiting.first(), False
+        if request is None:
+            return False
+        # Candidates come in order, so these sums over the requests ahead of and behind them are kept up as they go.
+        ahead = bisect.bisect(running, request.rank, key=_RANK)
+        tokens_ahead = sum(backlogs[:ahead])
+        if ahead >= self.max_running or tokens_ahead >= self.max_step_tokens:
+            return False
+        pages_behind, spare = sum(map(self._pages_of, running[ahead:])), self._spare_pages()
+        while (request := self._waiting.first()) is not None:
+            while ahead < len(running) and running[ahead].rank < request.rank:
+                tokens_ahead += len(running[ahead].token_ids) - running[ahead].num_computed
+                pages_behind -= self._pages_of(running[ahead])
+                ahead += 1
+            if ahead >= self.max_running or tokens_ahead >= self.max_step_tokens:
                 break
-            spare = self._spare_pages() if spare is None else spare
-            needed = cache.pages_to_start(request._chain) if self._prefix_caching else self._pages_of(request)
-            headroom = self.manager.reserved_pages if ahead else 0  # the first in line may use the whole pool
-            if needed + headroom <= spare and len(running) < self.max_running:
-                self._start(self._waiting.pop(0))
+            needed = self._ledger.pages_to_start(request.chain) if self._prefix_caching else self._pages_of(request)
+            wanted = needed + (self.manager.reserved_pages if ahead else 0)  # the first in line may use the whole pool
+            if wanted <= spare and len(running) < self.max_running:
+                self._start(request)
                 spare -= needed
-            elif needed + headroom <= spare + sum(map(self._pages_of, running[ahead:])):
-                self._preempt(running[-1], preempted)
-                spare = None
+                pages_behind += self._pages_of(request)  # until the next candidate passes it
+            elif wanted <= spare + pages_behind:
+                # Victims may hold pages of its prefix, so what it needs is counted again once they have gone.
+                while spare < wanted <= spare + pages_behind or len(running) >= self.max_running:
+                    pages_behind -= self._pages_of(running[-1])
+                    spare += self._preempt_last()
             else:
                 break
             moved = True
         return moved
 
     def _pages_of(self, request: Request) -> int:
-        return -(-len(request._tokens) // self.cache.page_size)
+        return ceil_div(len(request.token_ids), self.cache.page_size)
 
-    def _reserve_step(self, backlogs: list[int], preempted: list[Hashable]) -> Step:
+    @atomic
+    def _reserve_step(self, backlogs: list[int]) -> Step:
         batch = list(itertools.compress(self._running, backlogs))
         wanted = np.fromiter(filter(None, backlogs), np.int32, len(batch))
         # One token each, so that no decode waits for a prefill; the rest of the budget goes to those ahead.
@@ -268,17 +407,18 @@ class ContinuousBatchScheduler:
         q_lens = (granted + 1).astype(np.int32)
         q_lens[1:] -= granted[:-1]
         seqs = [request.seq for request in batch]
-        slots, table = self.cache._reserve(seqs, q_lens, self.manager.policy)
+        slots, table = self._ledger.reserve("schedule", seqs, q_lens, self.manager.policy)
         ends = q_lens.cumsum(dtype=np.int32)
-        tokens = np.array([request._tokens[request._computed] for request in batch], np.int32).repeat(q_lens)
+        tokens = np.array([request.token_ids[request.num_computed] for request in batch], np.int32).repeat(q_lens)
         for index in (q_lens > 1).nonzero()[0]:
-            request, count = batch[index], q_lens[index]
-            tokens[ends[index] - count : ends[index]] = request._tokens[request._computed : request._computed + count]
+            request, count = batch[index], int(q_lens[index])
+            chunk = request.token_ids[request.num_computed : request.num_computed + count]
+            tokens[ends[index] - count : ends[index]] = chunk
         starts, samples = table.lengths - q_lens, q_lens == wanted
         ids, sampled = [request.id for request in batch], samples.tolist()
         step = Step(
             request_ids=ids,
-            seqs=seqs,
+            seqs=seqs[:],
             q_lens=q_lens,
             starts=starts,
             tokens=tokens,
@@ -287,14 +427,27 @@ class ContinuousBatchScheduler:
             table=table,
             sample_ids=list(itertools.compress(ids, sampled)),
             sample_rows=ends[samples] - 1,
-            preempted=preempted,
+            preempted=self._preempted,
         )
+        self._journal.save(self, "_preempted", "_open")
+        self._preempted = []
         if batch:
-            self._in_flight = step, batch, list(itertools.compress(batch, sampled))
-            self._totals["steps"] += 1
+            self._open = _OpenStep(step, batch, seqs, sampled, self._ledger.clock)
+            self._count("steps")
         return step
 
 
 def _backlogs(requests: list[Request]) -> list[int]:
     """How many known tokens each request has yet to compute."""
-    return [len(request._tokens) - request._computed for request in requests]
+    return [len(request.token_ids) - request.num_computed for request in requests]
+
+
+def _check_new_token(op: str, request: Request) -> None:
+    if len(request.token_ids) <= max(request.num_computed, request.prompt_length):
+        raise InvalidInput(f"{op}: expected a new token that is not yet computed, but {request.id!r} has none")
+
+
+def _restore_progress(requests: list[Request], computed: list[int], lengths: list[int]) -> None:
+    for request, num_computed, length in zip(requests, computed, lengths, strict=True):
+        request.num_computed = num_computed
+        request.chain.replace_from(length, ())

@@ -9,12 +9,14 @@ import numpy as np
 
 from baracuda.layouts import Int32s, Snapshot
 
+from .sequence import SequenceState
+
 
 @dataclass
 class Reservation:
     """What a cache remembers about one `reserve` while its layers are being written."""
 
-    holdings: list[Any]
+    states: list[SequenceState]
     starts: list[int]  # -1 where a sequence did not grow
     layers_written: set[int] = field(default_factory=set)
     uploaded: Any = None

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from baracuda import dtypes
+from baracuda.arithmetic import round_up
 from baracuda.backends import Array, Device, packed_strides, view
 from baracuda.dtypes import DType, HostArray
 from baracuda.errors import InvalidInput, Unsupported
@@ -23,6 +25,7 @@ from baracuda.ops.plan import Plan, PlanInfo
 
 FP8 = (dtypes.E4M3, dtypes.E5M2)
 _BANK_ALIGNMENT = 256
+_STAGING_BYTES = 32 << 20
 
 
 def page_bytes(spec: PoolSpec, num_layers: int) -> int:
@@ -83,14 +86,15 @@ class Storage(Plan):
             scales = [scale.numpy() for scale in self.scales[layer]]
         return (k * scales[0][..., None], v * scales[1][..., None]) if scales else (k, v)
 
-    def copy_pages(self, sources: Int32s, targets: Int32s, *, swap: bool = False) -> None:
-        self._move(self._page_rows, sources, targets, swap=swap)
+    def copy_pages(self, sources: Int32s, targets: Int32s) -> None:
+        _copy_rows(self._page_rows, sources, self._page_rows, targets)
 
-    def move_tokens(self, sources: Int32s, targets: Int32s) -> None:
-        self._move(self._token_rows, sources, targets, in_order=True)
+    def page_swap(self, these: Int32s, those: Int32s) -> Callable[[], None]:
+        pairs = np.stack([these, those], axis=1)
+        return _StagedMove(self._page_rows, pairs.ravel(), pairs[:, ::-1].ravel())
 
-    def synchronize(self) -> None:
-        self.device.synchronize()
+    def token_move(self, sources: Int32s, targets: Int32s) -> Callable[[], None]:
+        return _StagedMove(self._token_rows, sources, targets)
 
     def close(self) -> None:
         super().close()
@@ -105,28 +109,61 @@ class Storage(Plan):
         # A graph may outlive the slots that were uploaded for it, and the cache itself.
         self.device.submit(launches, stream, (keep, self._slots_in_use, self.pages, self.scales))
 
-    def _move(self, pools: list[Array], sources: Int32s, targets: Int32s, **how: bool) -> None:
-        call = Call("PagedKVCache", self.device, None)
-        record_moves(call, [(pool, pool) for pool in pools], sources, targets, **how)
-        call.finish()
-
     def _gather(self, banks: list[Array], pages: Int32s) -> list[HostArray]:
         copies = [self.device.empty((len(pages), *bank.shape[1:]), bank.dtype) for bank in banks]
-        call = Call("read", self.device, None)
-        pairs = [(_rows(bank[None], True), _rows(copy[None], True)) for bank, copy in zip(banks, copies, strict=True)]
-        record_moves(call, pairs, pages, np.arange(len(pages), dtype=np.int32))
-        call.finish()
+        sources, targets = ([_rows(array[None], True) for array in arrays] for arrays in (banks, copies))
+        _copy_rows(sources, pages, targets, np.arange(len(pages), dtype=np.int32))
         return [copy.numpy() for copy in copies]
 
     def _allocate(self, num_banks: int, shape: tuple[int, ...], dtype: DType) -> list[Array]:
         """Arrays of `[banks, *shape]`, each within one binding."""
-        stride = math.prod(shape) + -math.prod(shape) % (_BANK_ALIGNMENT // dtype.itemsize)
+        stride = _bank_stride(shape, dtype)
         together = max(self.device.limits.binding_bytes // (stride * dtype.itemsize), 1)
         counts = [min(together, num_banks - first) for first in range(0, num_banks, together)]
         return [
             self.device.zeros(count * stride, dtype).strided((count, *shape), (stride, *packed_strides(shape)))
             for count in counts
         ]
+
+
+class _StagedMove:
+    """Moves rows within their pools, a batch at a time through a staging buffer.
+
+    Gathering and scattering can each be repeated, so a call that was interrupted is simply made again.
+    Batches have an even length, which keeps the two halves of a swap together.
+    """
+
+    def __init__(self, pools: list[Array], sources: Int32s, targets: Int32s) -> None:
+        self._pools, self._sources, self._targets = pools, sources, targets
+        row_bytes = sum(len(pool) * pool.shape[2] * pool.dtype.itemsize for pool in pools)
+        self._batch = min(2 * max(_STAGING_BYTES // (2 * row_bytes), 1), len(sources))
+        self._staging = []
+        for pool in pools:
+            banks, _, width = pool.shape
+            stride = _bank_stride((self._batch, width), pool.dtype)
+            memory = pool.device.empty(banks * stride, pool.dtype)
+            self._staging.append(memory.strided((banks, self._batch, width), (stride, width, 1)))
+        self._copies_done = 0
+
+    def __call__(self) -> None:
+        while (first := self._copies_done // 2 * self._batch) < len(self._sources):
+            sources, targets = (rows[first : first + self._batch] for rows in (self._sources, self._targets))
+            staged = np.arange(len(sources), dtype=np.int32)
+            if self._copies_done % 2:
+                _copy_rows(self._staging, staged, self._pools, targets)
+            else:
+                _copy_rows(self._pools, sources, self._staging, staged)
+            self._copies_done += 1
+
+
+def _copy_rows(from_pools: list[Array], sources: Int32s, to_pools: list[Array], targets: Int32s) -> None:
+    call = Call("PagedKVCache", from_pools[0].device, None)
+    record_moves(call, zip(from_pools, to_pools, strict=True), sources, targets)
+    call.finish()
+
+
+def _bank_stride(shape: tuple[int, ...], dtype: DType) -> int:
+    return round_up(math.prod(shape), _BANK_ALIGNMENT // dtype.itemsize)
 
 
 def _by_layer(pools: list[Array]) -> list[tuple[Array, Array]]:
@@ -148,7 +185,7 @@ def _check_binding_limit(op: str, device: Device, spec: PoolSpec) -> None:
     if spec.num_pages > fitting:
         raise Unsupported(
             f"{op}: one layer's K takes {spec.num_pages * one_page} bytes, beyond the binding limit of "
-            f"{device.name}, {limit} bytes; num_pages={fitting} is the most that fits"
+            f"{device.name}, {limit} bytes; num_pages={fitting} is the largest that fits"
         )
 
 

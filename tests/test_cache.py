@@ -226,6 +226,25 @@ def test_bad_caches_are_refused(options, message):
         make_cache(**options)
 
 
+@pytest.mark.parametrize("options", [{"num_pages": 2**28, "head_dim": 2**14}, {"num_layers": 2**70}])
+def test_a_cache_beyond_memory_is_refused(options):
+    with pytest.raises(bc.Error, match="bytes"):
+        make_cache(**options)
+
+
+def test_moves_in_place_go_in_batches(device, monkeypatch):
+    monkeypatch.setattr("baracuda.paged_kv.storage._STAGING_BYTES", 1)
+    cache = make_cache(device, dtype="int8", num_pages=6)
+    idle, seq = filled(cache, 12, seed=1), filled(cache, 11)
+    prefix, kept = cache.read(idle, 1), np.delete(cache.read(seq, 1), 1, axis=1)
+    cache.keep(seq, 1, range(1, 10))
+    cache.publish(idle, range(12))
+    cache.free(idle)
+    assert cache.defragment().pages_moved == 3
+    assert np.array_equal(cache.read(seq, 1), kept)
+    assert np.array_equal(cache.read(cache.allocate(tokens=range(13)), 1), prefix)
+
+
 def test_a_closed_cache_refuses_work():
     with make_cache() as cache:
         table = cache.page_table([filled(cache, 1)])

@@ -213,6 +213,32 @@ def test_random_traffic_gives_each_request_its_own_answer(seed):
     assert cache.stats().used_pages == 0
 
 
+def test_amend_leaves_the_other_requests_of_the_open_step_alone():
+    scheduler = bc.ContinuousBatchScheduler(make_cache(8))
+    a, b = scheduler.add("a", [1, 2]), scheduler.add("b", [3])
+    scheduler.commit(scheduler.schedule(), [4, 5])
+    step = scheduler.schedule()
+    scheduler.extend("b", [6, 7])
+    scheduler.amend(["a"], [9])
+    scheduler.amend(["b"], [8])
+    assert step.tokens.tolist() == [9, 5]
+    scheduler.commit(step, [1, 1])  # b's token was sampled for the place that 6 has taken
+    assert (a.output, b.output) == ([9, 1], [5, 6, 8])
+
+
+def test_invalidate_restarts_only_a_request_that_reused_pages():
+    scheduler = bc.ContinuousBatchScheduler(make_cache(8))
+    scheduler.add("first", range(9), max_new_tokens=1)
+    advance(scheduler)
+    request = scheduler.add("second", range(9), max_new_tokens=1)
+    for reused in 8, 0:
+        scheduler.commit(scheduler.schedule(), [0])
+        assert (request.cached_tokens, request.state) == (reused, "completed")
+        assert scheduler.invalidate(request) == bool(reused)
+        assert scheduler.cache.stats().cached_pages == 0
+    assert (scheduler.counts().completed, scheduler.has_work) == (2, False)
+
+
 def test_amend_replaces_a_stand_in_until_it_is_computed():
     scheduler = bc.ContinuousBatchScheduler(make_cache(8))
     request = scheduler.add("a", [1, 2, 3])

@@ -1,5 +1,6 @@
 import runpy
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +109,58 @@ def test_nan_ends_only_the_request_that_meets_it(model):
     broken, sound = engine.add([1, 257], max_tokens=4), engine.add(PROMPT, max_tokens=4)
     finish(engine)
     assert (broken.finish_reason, broken.tokens, sound.tokens) == ("error", [], reply)
+
+
+@pytest.mark.parametrize("fate", ["fails", "fails beside the next", "is cancelled before it samples"])
+def test_pages_that_a_request_has_filled_with_nan_harm_no_other(model, fate):
+    """Within one chunk, the NaN of a later token reaches the earlier ones as 0 * NaN."""
+    replies = [alone(model, PROMPT, max_tokens=limit) for limit in (1, 4)]
+    model.embedding[0][257].set(np.nan)
+    for reply in replies:
+        engine = small_engine(model, max_step_tokens=10)
+        broken = engine.add([*PROMPT, 257, *[1] * 20 * (fate != "fails")], max_tokens=len(reply))
+        engine.step()
+        engine.cache.pages(1)[1][0].set(np.nan)  # so that the test does not depend on a kernel's tiles
+        if fate == "is cancelled before it samples":
+            engine.cancel(broken)
+        sound = [engine.add(PROMPT, max_tokens=len(reply)) for _ in range(2)]
+        finish(engine)
+        assert [(request.tokens, request.finish_reason) for request in sound] == [(reply, "length")] * 2
+        assert broken.finish_reason == ("error" if "fails" in fate else "cancelled")
+        assert engine.cache.stats().used_pages == 0
+
+
+@pytest.mark.parametrize("taken", [0, 2])
+@pytest.mark.parametrize("closes", [True, False])
+def test_closing_or_dropping_a_stream_cancels_its_request(host_model, taken, closes):
+    engine = small_engine(host_model)
+    request = engine.add(PROMPT, max_tokens=9)
+    stream = engine.stream(request)
+    tokens = [next(stream) for _ in range(taken)]
+    if closes:
+        stream.close()
+    else:
+        del stream
+    assert (request.finish_reason, request.tokens, engine.has_work) == ("cancelled", tokens, False)
+    assert engine.cache.stats().used_pages == 0
+
+
+@pytest.mark.parametrize("where", ["on another thread", "within a step"])
+def test_a_stream_that_is_dropped_at_a_bad_time_ends_at_the_next_step(host_model, monkeypatch, where):
+    engine = small_engine(host_model)
+    dropped, other = engine.add(PROMPT, max_tokens=9), engine.add(PROMPT, max_tokens=4)
+    streams, sample = [engine.stream(dropped)], bc.sample
+    if where == "within a step":
+        monkeypatch.setattr(bc, "sample", lambda *a, **k: (streams.clear(), sample(*a, **k)))
+        engine.step()
+    else:
+        thread = threading.Thread(target=streams.clear)
+        thread.start()
+        thread.join()
+    assert dropped.finish_reason is None
+    assert engine.step() == [other]
+    assert dropped.finish_reason == "cancelled"
+    assert list(engine.stream(other)) == alone(host_model, PROMPT, max_tokens=4)
 
 
 @pytest.mark.parametrize("place", [(bc, "count_tokens"), (bc.AttentionPlan, "update"), (bc.Array, "numpy")])

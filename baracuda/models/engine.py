@@ -1,13 +1,16 @@
 """The batching loop: add requests at any time, and call `step` while there is work."""
 
+import threading
 from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
 
 import baracuda as bc
+from baracuda.arithmetic import ceil_div
 from baracuda.layouts import integer_array, whole_number
-from baracuda.paged_kv import Step
+from baracuda.paged_kv import Request, Step
+from baracuda.paged_kv.journal import atomic
 
 from .forward import make_cache
 from .model import Model
@@ -15,6 +18,7 @@ from .runner import StepRunner
 from .sampler import Generation, Sampling
 
 _GREEDY = Sampling()
+_STAND_IN = 0
 
 
 class Engine:
@@ -33,9 +37,11 @@ class Engine:
         max_running: int = 64,
         max_step_tokens: int | None = None,
     ) -> None:
+        if not isinstance(model, Model):
+            raise bc.InvalidInput(f"Engine: expected a Model, as from Model.load, got {model!r:.60}")
         self.model = model
         page_size = whole_number("Engine", "page_size", page_size, 1)
-        num_pages = -(-whole_number("Engine", "cache_tokens", cache_tokens, 1) // page_size)
+        num_pages = ceil_div(whole_number("Engine", "cache_tokens", cache_tokens, 1), page_size)
         limit, row_bytes = model.device.limits.binding_bytes, 4 * model.config.vocab_size
         if whole_number("Engine", "max_running", max_running, 1) * row_bytes > limit:
             raise bc.Unsupported(
@@ -49,14 +55,23 @@ class Engine:
         self.scheduler = bc.ContinuousBatchScheduler(
             self.cache, max_step_tokens=max_step_tokens, max_running=max_running
         )
-        self._runner = StepRunner(model, self.cache, self.scheduler.max_step_tokens, self.scheduler.max_running)
-        self._next: Step | None = None
-        # The requests whose tokens are still on the device. Between steps there are none, unless one was interrupted.
-        self._sampling: list[Generation] = []
+        max_tokens = min(self.scheduler.max_step_tokens, num_pages * page_size)
+        try:
+            self._runner = StepRunner(model, self.cache, max_tokens, min(self.scheduler.max_running, max_tokens))
+        except MemoryError as error:
+            raise bc.Unsupported(f"Engine: the buffers for steps of {max_tokens} tokens do not fit memory") from error
+        self._journal = self.cache.ledger.journal
+        self._scheduled: dict[Generation, Request] = {}  # every request that has not ended
+        # The step on the device. Between calls of `step` there is none, unless one was interrupted.
+        self._in_flight: Step | None = None
+        self._unreported: list[Generation] = []
+        self._abandoned: dict[Generation, None] = {}  # their streams were closed; still to be cancelled
+        self._stepping = False
+        self._only_thread: int | None = threading.get_ident()  # None once a second thread has called
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work or bool(self._sampling)
+        return self.scheduler.has_work or self._in_flight is not None or bool(self._unreported)
 
     def add(
         self,
@@ -72,6 +87,7 @@ class Engine:
 
         A reply also ends where the model's context does. Only requests of the same `salt` share prefixes.
         """
+        self._note_thread()
         config = self.model.config
         ids = config.checked_tokens("prompt", prompt, config.context_length - 1)
         max_tokens = min(whole_number("prompt", "max_tokens", max_tokens, 1), config.context_length - len(ids))
@@ -83,72 +99,143 @@ class Engine:
             raise bc.InvalidInput(f"prompt: expected sampling to be a Sampling, got {sampling!r}")
         stops = integer_array("prompt", "stop_tokens", list(stop_tokens) if np.iterable(stop_tokens) else [stop_tokens])
         request = Generation(ids.tolist(), max_tokens, sampling, frozenset(stops.tolist()))
-        self.scheduler.add(request, ids, max_new_tokens=max_tokens, priority=priority, salt=salt)
-        return request
+        return self._add(request, ids, priority, salt)
 
     def cancel(self, request: Generation) -> None:
         """End a request and free its pages. One that has already ended stays as it is."""
-        self._collect_tokens()
-        if request.finish_reason is None:
-            self.scheduler.cancel(request)
-            request.finish_reason = "cancelled"
+        self._note_thread()
+        self._check_request("cancel", request)
+        self._cancel(request)
 
     def step(self) -> list[Generation]:
         """Run one forward pass. Returns the requests that gained a token or ended.
 
-        The next step is planned while the device runs this one, with stand-ins for the tokens being sampled.
+        If it raises, call it again: each phase either happened whole, or can be repeated.
         """
-        if not self._sampling and (step := self._plan_next()):
-            requests = cast(list[Generation], step.sample_ids)
-            self._runner.launch(step, requests)
-            self.scheduler.commit(step, [0] * len(requests))
-            self._next, self._sampling = None, requests
-        self._plan_next()
-        return self._collect_tokens()
+        self._note_thread()
+        try:
+            self._stepping = True
+            self._journal.recover()
+            self._cancel_abandoned()
+            if self._in_flight is None and not self._unreported and (step := self._schedule()):
+                self._run(step)
+            if self._in_flight is not None:
+                self._schedule()  # the next step, while the device runs this one
+                self._post_process(self._in_flight)
+            advanced, self._unreported = self._unreported, []
+            return advanced
+        finally:
+            self._stepping = False
 
     def stream(self, request: Generation) -> Iterator[int]:
-        """Yield one request's tokens as they come, stepping the engine for it and for all the others."""
-        sent = 0
-        while sent < len(request.tokens) or (request.finish_reason is None and self.has_work):
-            if sent < len(request.tokens):
-                yield request.tokens[sent]
-                sent += 1
-            else:
-                self.step()
+        """Yield one request's tokens as they come, stepping the engine for it and for all the others.
 
-    def _plan_next(self) -> Step | None:
-        if self._next is not None:
-            try:
-                self._next.table.check_fresh("step")
-                return self._next
-            except bc.InvalidInput:  # One of its requests has ended since, or its pages have moved.
-                self.scheduler.rollback(self._next)
-                self._next = None
-        if step := self.scheduler.schedule():
-            try:
-                self._runner.plan(step)
-            except BaseException:
-                self.scheduler.rollback(step)
-                raise
-            self._next = step
-        return self._next
+        Closing or dropping the stream cancels the request. An exception out of the stream does not.
+        """
+        self._check_request("stream", request)
+        tokens = self._stream(request)
+        next(tokens)  # A generator that has not started does not notice being closed.
+        return tokens
 
-    def _collect_tokens(self) -> list[Generation]:
-        """Wait for the step that was launched, and put its tokens in the place of their stand-ins."""
-        tokens = self._runner.read(len(self._sampling))
-        requests, self._sampling, going_on = self._sampling, [], []
+    def _schedule(self) -> Step:
+        if step := self.scheduler.current_step():
+            self._runner.plan(step)
+        return step
+
+    def _run(self, step: Step) -> None:
+        self._runner.launch(step, cast(list[Generation], step.sample_ids))
+        self._commit(step)
+
+    @atomic
+    def _commit(self, step: Step) -> None:
+        """Stand-ins take the place of the tokens being sampled, so that the next step can be scheduled."""
+        self.scheduler.commit(step, [_STAND_IN] * len(step.sample_ids))
+        self._journal.save(self, "_in_flight")
+        self._in_flight = step
+
+    @atomic
+    def _post_process(self, step: Step) -> None:
+        """Wait for the step, and put its tokens in the place of their stand-ins."""
+        requests, advanced, going_on = cast(list[Generation], step.sample_ids), [], {}
+        tokens = self._runner.read(len(requests))
+        self._journal.on_undo(_cut_replies, requests, [len(request.tokens) for request in requests])
         for request, token in zip(requests, tokens, strict=True):
-            # The scheduler has completed such a request by itself.
-            at_limit = len(request.tokens) + 1 == request.max_tokens
-            if token < 0 or token in request.stop_tokens:
-                request.finish_reason = "error" if token < 0 else "stop"
-                if not at_limit:
-                    self.scheduler.complete(request)
+            scheduled = self._scheduled.get(request)
+            if scheduled is None:  # cancelled since
+                continue
+            if scheduled.state == "cancelled":  # through the scheduler
+                self._finish(request, "cancelled")
+            elif token < 0:
+                if self.scheduler.invalidate(scheduled):
+                    continue
+                self._finish(request, "error")
+            elif token in request.stop_tokens:
+                self._finish(request, "stop")
             else:
                 request.tokens.append(token)
-                if at_limit:
-                    request.finish_reason = "length"
+                if scheduled.state == "completed":
+                    self._finish(request, "length")
                 else:
-                    going_on.append(request)
-        self.scheduler.amend(going_on, [request.tokens[-1] for request in going_on])
-        return requests
+                    going_on[request] = token
+            advanced.append(request)
+        self.scheduler.amend(list(going_on), list(going_on.values()))
+        self._journal.save(self, "_in_flight", "_unreported")
+        self._in_flight, self._unreported = None, advanced
+
+    @atomic
+    def _add(self, request: Generation, ids: Any, priority: float, salt: str | bytes | None) -> Generation:
+        self._journal.save_item(self._scheduled, request)
+        self._scheduled[request] = self.scheduler.add(
+            request, ids, max_new_tokens=request.max_tokens, priority=priority, salt=salt
+        )
+        return request
+
+    @atomic
+    def _cancel(self, request: Generation) -> None:
+        if request in self._scheduled:
+            self._finish(request, "cancelled")
+
+    def _finish(self, request: Generation, reason: Any) -> None:
+        if self._scheduled[request].state in ("waiting", "running"):
+            (self.scheduler.cancel if reason == "cancelled" else self.scheduler.complete)(request)
+        self._journal.save(request, "finish_reason")
+        self._journal.save_item(self._scheduled, request)
+        request.finish_reason = reason
+        del self._scheduled[request]
+
+    def _stream(self, request: Generation) -> Iterator[int]:
+        try:
+            yield _STAND_IN  # taken by `stream`
+            sent = 0
+            while sent < len(request.tokens) or (request.finish_reason is None and self.has_work):
+                if sent < len(request.tokens):
+                    yield request.tokens[sent]
+                    sent += 1
+                else:
+                    self.step()
+        except GeneratorExit:
+            self._abandoned[request] = None
+            # The garbage collector can get here on any thread, and in the middle of any call.
+            busy = self._stepping or self._journal.open or self._journal.pending
+            if self._only_thread == threading.get_ident() and not busy:
+                self._cancel_abandoned()
+            raise
+
+    def _cancel_abandoned(self) -> None:
+        for request in list(self._abandoned):
+            self._cancel(request)
+            self._abandoned.pop(request, None)
+
+    def _note_thread(self) -> None:
+        if self._only_thread != threading.get_ident():
+            self._only_thread = None
+
+    def _check_request(self, op: str, request: Any) -> None:
+        self._journal.recover()
+        if not isinstance(request, Generation) or (request.finish_reason is None and request not in self._scheduled):
+            raise bc.InvalidInput(f"{op}: expected a Generation from this engine's add, got {request!r:.60}")
+
+
+def _cut_replies(requests: list[Generation], lengths: list[int]) -> None:
+    for request, length in zip(requests, lengths, strict=True):
+        del request.tokens[length:]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import baracuda as bc
+from baracuda.arithmetic import ceil_div
 from baracuda.backends import Graph
 from baracuda.paged_kv import Step
 
@@ -33,13 +34,21 @@ class StepRunner:
         self._max_requests = max_requests
         self._forward = ForwardPass(model, cache, max_tokens, max_requests)
         self._sampler = Sampler(model.device, max_requests, model.config.vocab_size)
-        self._pages_a_request = -(-self._forward.max_length // cache.page_size)
+        self._pages_per_request = ceil_div(self._forward.max_length, cache.page_size)
         self._kind = _Kind(0, False)
         self._plans: dict[_Kind, Plans] = {}
         self._graphs: dict[tuple[_Kind, Needs], Graph] = {}
+        self._planned: Step | None = None
+        self._unfinished = False  # a call is under way, or the last one raised
 
     def plan(self, step: Step) -> None:
         """Plan the attention of the step that will be launched next. The device may still be running the last."""
+        if self._unfinished:  # A plan may be half updated.
+            self._device.synchronize()
+            self._plans, self._graphs, self._planned = {}, {}, None
+        if self._planned is step:
+            return
+        self._unfinished = True
         replays = len(step.tokens) == len(step) and self._device.backend != "cpu"
         size = min(1 << (len(step) - 1).bit_length(), self._max_requests) if replays else 0
         kind = self._kind = _Kind(size, _shares_a_prefix(step.table))
@@ -48,11 +57,14 @@ class StepRunner:
                 plan.update(step.table, step.q_lens)
         else:
             # Capacities keep the graphs of a decode size valid; the plans of other steps grow as they need.
-            capacities = {"max_seqs": size, "max_q_tokens": size, "max_pages": size * self._pages_a_request}
+            capacities = {"max_seqs": size, "max_q_tokens": size, "max_pages": size * self._pages_per_request}
             self._plans[kind] = self._forward.plan(step.table, step.q_lens, kind.cascade, **capacities if size else {})
+        self._planned, self._unfinished = step, False
 
     def launch(self, step: Step, sampling: Sequence[Generation]) -> None:
-        """Start to compute the planned step, and a token for each request that is `sampling`."""
+        """Start to compute a step, and a token for each request that is `sampling`. It may be launched again."""
+        self.plan(step)
+        self._unfinished = True
         self._forward.inputs.upload(
             tokens=step.tokens, positions=step.positions, slots=step.slots, rows=step.sample_rows
         )
@@ -64,6 +76,7 @@ class StepRunner:
         else:
             with self._device.batch():
                 self._compute(len(step.tokens), len(sampling), needs)
+        self._unfinished = False
 
     def read(self, count: int) -> list[int]:
         """Wait for the tokens of the last launch; -1 where there was none to choose."""

@@ -37,9 +37,9 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        for name, (kind, least, most, expected) in _VALID.items():
+        for name, (kind, low, high, expected) in _VALID.items():
             value = getattr(self, name)
-            if not (isinstance(value, kind) and least <= value <= most) and (name, value) != ("seed", None):
+            if not (isinstance(value, kind) and low <= value <= high) and not (name == "seed" and value is None):
                 raise bc.InvalidInput(f"Sampling: expected {name} to be {expected}, got {value!r}")
 
 
@@ -73,7 +73,7 @@ class Sampler:
     """`prepare` uploads a step's settings; `run` then uses device arrays only, so a graph can replay it."""
 
     def __init__(self, device: bc.Device, max_rows: int, vocab_size: int) -> None:
-        self._inputs = StepInputs(device, max_rows, **_SETTING_TYPES, seed="i8", step="i4", count_row="i4")
+        self._inputs = StepInputs(device, max_rows, **_SETTING_TYPES, seed="i8", position="i4", count_row="i4")
         self.ids = device.empty(max_rows, "int32")
         # How often each token has occurred: a row for each request that has a penalty, kept from step to step.
         self._counts = device.empty((max_rows, vocab_size), "int32")
@@ -88,7 +88,7 @@ class Sampler:
                 **{name: [getattr(request.sampling, name) for request in requests] for name in _SETTING_TYPES},
                 seed=[request.seed for request in requests],
                 # A draw depends on the seed and the place in the reply alone: not on the batch, nor on pre-emption.
-                step=[len(request.tokens) for request in requests],
+                position=[len(request.tokens) for request in requests],
                 count_row=[self._count_rows.get(request, -1) for request in requests],
             )
         return needs
@@ -100,9 +100,9 @@ class Sampler:
             penalty = self._inputs.first(rows, "repetition_penalty")
             bc.apply_penalties(logits, self._counts, repetition=penalty, rows=count_rows)
         if needs.draws:
-            names = "temperature", "top_k", "top_p", "min_p", "seed", "step"
+            names = "temperature", "top_k", "top_p", "min_p", "seed"
             settings: dict[str, Any] = {name: self._inputs.first(rows, name) for name in names}
-            bc.sample(logits, **settings, out=ids)
+            bc.sample(logits, **settings, step=self._inputs.first(rows, "position"), out=ids)
         else:
             bc.sample(logits, temperature=0, seed=0, out=ids)
         if needs.penalties:

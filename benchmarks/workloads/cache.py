@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -58,8 +59,7 @@ def schedule_case(pool_factor: int, seqs: int = 256, prompt: int = 1024) -> Case
 def _schedule_us(pool_factor: int, seqs: int, prompt: int, steps: int = 64) -> float:
     """`schedule` for a step of decodes, with its slots and page table. Sequences cross pages at different steps."""
     num_pages = pool_factor * 2 * seqs * (prompt + _PAGE_SIZE + steps) // _PAGE_SIZE
-    cache = bc.PagedKVCache(num_layers=1, num_kv_heads=1, head_dim=8, num_pages=num_pages, device="cpu")
-    scheduler = bc.ContinuousBatchScheduler(cache, max_step_tokens=2 * seqs * prompt, max_running=seqs)
+    scheduler = _scheduler(num_pages, 2 * seqs * prompt, seqs)
     rng, times = np.random.default_rng(0), []
     lengths = prompt + np.arange(seqs) % _PAGE_SIZE
     for request, length in enumerate(lengths):
@@ -74,9 +74,69 @@ def _schedule_us(pool_factor: int, seqs: int, prompt: int, steps: int = 64) -> f
     return statistics.median(times[1:]) * 1e6
 
 
+def _scheduler(num_pages: int, max_step_tokens: int, max_running: int) -> bc.ContinuousBatchScheduler:
+    cache = bc.PagedKVCache(num_layers=1, num_kv_heads=1, head_dim=8, num_pages=num_pages, device="cpu")
+    return bc.ContinuousBatchScheduler(cache, max_step_tokens=max_step_tokens, max_running=max_running)
+
+
+def _with_requests(count: int) -> bc.ContinuousBatchScheduler:
+    """`count` waiting requests of one full page each, and a pool of as many pages."""
+    scheduler = _scheduler(count, count * _PAGE_SIZE, count)
+    for request in range(count):
+        scheduler.add(request, [request] * _PAGE_SIZE)
+    return scheduler
+
+
+def cancel_us(waiting: int, cancels: int = 1000) -> float:
+    """Cancelling one waiting request, as the mean over the whole queue."""
+    scheduler, victims = _with_requests(waiting), range(0, waiting, waiting // cancels)
+    start = time.process_time()
+    for request in victims:
+        scheduler.cancel(request)
+    us = (time.process_time() - start) * 1e6 / len(victims)
+    if scheduler.counts().waiting != waiting - len(victims):
+        raise WrongResult(f"expected {len(victims)} requests to leave the queue")
+    return us
+
+
+def preempt_us(running: int) -> float:
+    """Every request needs a second page of a full pool, so half of them give up their first."""
+    scheduler = _with_requests(running)
+    scheduler.commit(scheduler.schedule(), [0] * running)
+    return _one_step_us(scheduler, running // 2)
+
+
+def admit_us(waiting: int) -> float:
+    return _one_step_us(_with_requests(waiting), waiting)
+
+
+def _one_step_us(scheduler: bc.ContinuousBatchScheduler, expected: int) -> float:
+    start = time.process_time()
+    step = scheduler.schedule()
+    us = (time.process_time() - start) * 1e6
+    if len(step) != expected:
+        raise WrongResult(f"expected a step of {expected} requests, got {len(step)}")
+    return us
+
+
+def growth_case(measure: Callable[[int], float], size: int) -> Case:
+    """CPU time at `size`, beside that at a tenth of it."""
+
+    def median_us(size: int) -> float:
+        return statistics.median(measure(size) for _ in range(5))
+
+    return Case(partial(median_us, size), controls={"a tenth": partial(median_us, size // 10)})
+
+
+# Ten times the size may take 15 times as long.
+_GROWTH = Ratio(1 / 15, against="a tenth")
+
 WORKLOADS = [
     Workload("defragment-1gib", partial(defragment_case, "cuda", 512), Ratio(0.7, against="copy"), "extra"),
     Workload("schedule-256", partial(schedule_case, 1), Limit(500), "extra"),
     # No slower, within the noise of a host timer.
     Workload("schedule-256-pool-x10", partial(schedule_case, 10), Ratio(0.9, against="small pool"), "extra"),
+    Workload("cancel-of-100k", partial(growth_case, cancel_us, 100_000), _GROWTH, "extra"),
+    Workload("preempt-half-of-2560", partial(growth_case, preempt_us, 2560), _GROWTH, "extra"),
+    Workload("admit-2560", partial(growth_case, admit_us, 2560), _GROWTH, "extra"),
 ]
