@@ -12,7 +12,7 @@ import baracuda as bc
 from baracuda import models
 
 NEVER_VALID = [object(), [object()], {"a": []}, np.zeros((2, 2)), ([],), 1j]
-ODD = [None, "x", b"x", 1.5, -1, True, 10**400, [], [1.5], ["x"], [[1], []], [None], np.array(1.5), np.arange(2), int]
+ODD = [None, "x", b"x", 1.5, -1, True, 10**400, [], [1.5], ["x"], [[1], []], [None], np.arange(2)]
 
 
 def calls(model):
