@@ -9,7 +9,7 @@ from collections import Counter
 import baracuda as bc
 
 from .processes import run_trials
-from .trials import default_elements, run_trial
+from .trials import Outcome, default_elements, run_trial
 
 _SHOWN_FAILURES = 8
 
@@ -36,7 +36,8 @@ def main(argv: list[str] | None = None) -> int:
     else:
         outcomes = iter([run_trial(device, seed, arguments.trial, elements)])
 
-    passed, failed = [], []
+    passed: list[Outcome] = []
+    failed: list[Outcome] = []
     for outcome in outcomes:
         (failed if outcome.failure else passed).append(outcome)
         if outcome.failure and len(failed) <= _SHOWN_FAILURES:

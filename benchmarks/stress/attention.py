@@ -172,7 +172,10 @@ class _Attention:
     def expected(self, dice: Dice) -> list[Expected]:
         """Some queries of some sequences. Their positions stand in for the rows that are left out."""
         starts, arrays = np.cumsum([0, *self.q_lens]), self.arrays
-        options = self.options | {"causal": False, "window_right": 0 if self.options["causal"] else None}
+        options: dict[str, Any] = self.options | {
+            "causal": False,
+            "window_right": 0 if self.options["causal"] else None,
+        }
         expected, asking = [Expected(0, slice(starts[-1], None), 0)], np.flatnonzero(self.q_lens)
         for seq in asking[dice.rows(len(asking), _CHECKED_HEADS // self.heads)]:
             rows = dice.rows(self.q_lens[seq], max(_CHECKED_QUERIES, 256 // len(asking)))

@@ -10,7 +10,7 @@ from baracuda import reference
 
 from .problem import FLOATS, Draw, Expected, HostArray, Planning, Problem, describe, near
 
-Arrays = dict[str, bc.Array]
+Arrays = dict[str, Any]
 
 
 def _width(draw: Draw, most: int) -> int:
@@ -44,7 +44,8 @@ def append(draw: Draw) -> Problem:
     pools = {name: np.full((pages, size, heads, dim), np.array(5, stored)) for name in ("k_pages", "v_pages")}
     if stored == "int8":
         pools |= {name: np.full((pages, size, heads), 5, "bfloat16") for name in ("k_scale", "v_scale")}
-    exact, at = {name: x.copy() for name, x in pools.items()}, values.rows(len(slots), 100)
+    exact: dict[str, Any] = {name: x.copy() for name, x in pools.items()}
+    at = values.rows(len(slots), 100)
     reference.append_kv(rows["k"][at], rows["v"][at], slots=slots[at], **exact)
     checked = np.divmod(np.append(slots[at], np.setdiff1d(np.arange(pages * size), slots)), size)
 
