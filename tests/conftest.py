@@ -2,6 +2,7 @@ import os
 from dataclasses import replace
 
 import pytest
+import quick_run
 from hypothesis import HealthCheck, settings
 
 import baracuda as bc
@@ -10,6 +11,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 DEVICES = os.environ.get("BARACUDA_TEST_DEVICES", "cpu,wgpu,cuda").split(",")
+
+
+def pytest_runtest_setup(item):
+    if quick_run.leaves_out(item):
+        pytest.skip("slow to compile on a software adapter: name its file to run it")
 
 
 def open_or_skip(name):
