@@ -63,7 +63,7 @@ class Storage(Plan):
         self._page_rows, self._token_rows = ([_rows(pool, paged) for pool in pools] for paged in (True, False))
         if self.device.backend != "cpu":  # so that no fork or roll-back waits for a compiler
             widths = [rows.shape[2] * rows.dtype.itemsize for rows in (*self._page_rows, *self._token_rows)]
-            compile_all(self.device, {move_kernel(word_bytes_for(width), False) for width in widths})
+            compile_all(self.device, {move_kernel(word_bytes_for(width)) for width in widths})
         self.device.synchronize()  # the first write may come on any stream
 
     @property

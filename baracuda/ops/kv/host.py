@@ -34,11 +34,8 @@ def append(rows: HostArray, pages: HostArray, slots: HostArray, scale: Any) -> N
         pages[at] = values.astype(pages.dtype)
 
 
-def move_rows(source: HostArray, dest: HostArray, sources: Int32s, targets: Int32s, swap: bool) -> None:
+def move_rows(source: HostArray, dest: HostArray, sources: Int32s, targets: Int32s) -> None:
     tile = max(_TILE_BYTES // source[:, 0].nbytes, 1)
     for first in range(0, len(sources), tile):
         read, write = sources[first : first + tile], targets[first : first + tile]
-        moving = source[:, read]
-        if swap:
-            source[:, read] = dest[:, write]
-        dest[:, write] = moving
+        dest[:, write] = source[:, read]

@@ -13,7 +13,7 @@ from .spec import CHUNK, PoolSpec
 _THREADS = 256
 _WARP = 32
 # A thread of the move kernel has this many loads in flight.
-MOVES_AT_ONCE = 4
+_MOVES_AT_ONCE = 4
 
 Launch = tuple[Kernel, int, dict[str, Any]]
 
@@ -77,23 +77,23 @@ def _strided(name: str, array: Array, *axes: str) -> dict[str, Any]:
 
 
 @functools.cache
-def move_kernel(word_bytes: int, swap: bool) -> Kernel:
+def move_kernel(word_bytes: int) -> Kernel:
     word = {16: "vec4<u32>", 8: "vec2<u32>", 2: "atomic<u32>"}[word_bytes]
     arguments: list[Buffer | Scalar] = [
         Buffer("source", dtypes.U16, write=True, word=word),
         Buffer("dest", dtypes.U16, write=True, word=word),
         Buffer("moves", dtypes.I32),
         *(Scalar(name, "index") for name in ("source_bank_words", "dest_bank_words")),
-        *(Scalar(name, "u32") for name in ("num_banks", "row_words", "num_moves", "run_length")),
+        *(Scalar(name, "u32") for name in ("num_banks", "row_words", "num_moves")),
     ]
-    return Kernel("kv/move", arguments, threads=_THREADS, word_bytes=word_bytes, swap=swap, at_once=MOVES_AT_ONCE)
+    return Kernel("kv/move", arguments, threads=_THREADS, word_bytes=word_bytes, at_once=_MOVES_AT_ONCE)
 
 
 def word_bytes_for(row_bytes: int) -> int:
     return next(size for size in (16, 8, 2) if row_bytes % size == 0)
 
 
-def move_launch(source: Array, dest: Array, moves: Array, run_length: int, swap: bool) -> Launch:
+def move_launch(source: Array, dest: Array, moves: Array) -> Launch:
     """`source` and `dest` are u16 `[banks, rows, width]` with each bank packed and on 16 bytes; `moves` is `[n, 2]`."""
     num_banks, _, width = source.shape
     word = word_bytes_for(2 * width) // 2
@@ -106,7 +106,6 @@ def move_launch(source: Array, dest: Array, moves: Array, run_length: int, swap:
         num_banks=num_banks,
         row_words=width // word,
         num_moves=len(moves),
-        run_length=run_length,
     )
-    threads = ceil_div(len(moves), run_length) * num_banks * (width // word)
-    return move_kernel(2 * word, swap), ceil_div(threads, _THREADS), values
+    threads = ceil_div(len(moves), _MOVES_AT_ONCE) * num_banks * (width // word)
+    return move_kernel(2 * word), ceil_div(threads, _THREADS), values

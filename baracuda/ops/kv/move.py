@@ -10,24 +10,13 @@ from ...backends import Array
 from ...layouts import Int32s
 from ..call import Call
 from . import host
-from .kernels import MOVES_AT_ONCE, move_launch
-
-# Some software adapters cut an invocation's loops short.
-_MAX_RUN = 4096
+from .kernels import move_launch
 
 
-def record_moves(
-    call: Call,
-    pools: Iterable[tuple[Array, Array]],
-    sources: Int32s,
-    targets: Int32s,
-    *,
-    swap: bool = False,
-    in_order: bool = False,
-) -> None:
+def record_moves(call: Call, pools: Iterable[tuple[Array, Array]], sources: Int32s, targets: Int32s) -> None:
     """For each (source, dest) pair of `[banks, rows, width]` arrays, `dest[:, targets] = source[:, sources]`.
 
-    A target may be the source of an earlier move only if they go `in_order`, and never that of a later one.
+    The moves have no order, so no target may be among the sources.
     """
     if not len(sources):
         return
@@ -37,8 +26,7 @@ def record_moves(
     for source, dest in pools:
         source, dest = source.view(dtypes.U16), dest.view(dtypes.U16)
         if call.on_cpu:
-            call.launches.append(partial(host.move_rows, source.host, dest.host, sources, targets, swap))
-            continue
-        for part in [moves[at : at + _MAX_RUN] for at in range(0, len(moves), _MAX_RUN)] if in_order else [moves]:
-            kernel, grid, values = move_launch(source, dest, part, len(part) if in_order else MOVES_AT_ONCE, swap)
+            call.launches.append(partial(host.move_rows, source.host, dest.host, sources, targets))
+        else:
+            kernel, grid, values = move_launch(source, dest, moves)
             call.launch(kernel, grid, **values)
