@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tiny_models import write_checkpoint
+from tiny_models import write_checkpoint, write_files
 
 from baracuda import conformance, models
 from baracuda.cli import check, main
@@ -68,6 +68,16 @@ def test_generate_prints_the_continuation_only(generate, folder, device):
 def test_each_sampling_flag_changes_the_reply(generate, flags):
     seeded = "Hello", "--seed", 1, "--max-tokens", 30
     assert generate(*seeded, *flags)[1] == generate(*seeded, *flags)[1] != generate(*seeded)[1]
+
+
+def test_a_reply_stops_at_a_token_that_only_the_tokenizer_names(generate, folder, tmp_path):
+    engine = models.Engine(models.Model.load(folder, device="cpu"), cache_tokens=64)
+    reply = list(engine.stream(engine.add(models.Tokenizer(folder).encode("Hello"), max_tokens=4)))
+    vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+    end = next(token for token, id_ in vocabulary.items() if id_ == reply[3])
+    files = {"generation_config.json": {"eos_token_id": None}, "tokenizer_config.json": {"eos_token": end}}
+    err = generate("Hello", "--raw", "--model", write_files(write_checkpoint(tmp_path), files))[2]
+    assert f"; {reply.index(reply[3])} new tokens" in err
 
 
 def test_kv_dtype_reaches_the_cache(generate):
