@@ -11,7 +11,8 @@ import numpy as np
 import baracuda as bc
 from baracuda import models
 
-from .workloads.step import LLAMA_3_8B, random_model
+from .serving import LLAMA_3_8B
+from .workloads.engine import random_model
 
 _TINY = LLAMA_3_8B | {
     "vocab_size": 512,
