@@ -2,6 +2,7 @@
 
 from .cache import CacheStats, PagedKVCache
 from .defrag import Defragmentation
+from .journal import atomic
 from .manager import BlockManager
 from .requests import Request, SchedulerCounts, Step
 from .scheduler import ContinuousBatchScheduler
@@ -17,4 +18,5 @@ __all__ = [
     "SchedulerCounts",
     "Slots",
     "Step",
+    "atomic",
 ]

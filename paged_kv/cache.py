@@ -253,7 +253,7 @@ class PagedKVCache:
             if reservation.uploaded is None:
                 reservation.uploaded = self.device.upload(np.asarray(slots))
             slots = reservation.uploaded
-        elif not lives_on_device(slots):
+        elif not (isinstance(slots, Array) or lives_on_device(slots)):
             slots = host_slots(op, self._storage.spec, slots)
         if stream is None:
             self._storage.write(layer, slots, k, v, None)

@@ -40,6 +40,13 @@ def test_a_batch_is_reserved_once_and_written_for_each_layer(device):
     assert np.array_equal(cache.read(second)[0][-2:], k[[5, 1]])
 
 
+def test_device_slots_outside_the_pool_are_skipped(device):
+    cache = make_cache(device)
+    seq, k = filled(cache, 1), rows(3, seed=1)
+    cache.write(0, device.array(np.int32([32, 0, -5])), k, k)
+    assert np.array_equal(cache.read(seq)[0], k[1:2])
+
+
 def test_appending_to_a_fork_leaves_the_parent_unchanged(device):
     cache = make_cache(device)
     parent = filled(cache, 6)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from tiny_models import assert_greedy, finish, write_checkpoint
 
 import baracuda as bc
@@ -109,6 +110,23 @@ def test_nan_ends_only_the_request_that_meets_it(model):
     broken, sound = engine.add([1, 257], max_tokens=4), engine.add(PROMPT, max_tokens=4)
     finish(engine)
     assert (broken.finish_reason, broken.tokens, sound.tokens) == ("error", [], reply)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_overflow_of_float16_in_v_spoils_no_shared_page(tmp_path, device):
+    path = write_checkpoint(tmp_path) / "model.safetensors"
+    weights = {name: tensor.copy() for name, tensor in load_file(path).items()}
+    weights["model.embed_tokens.weight"][:, 0] = 0
+    weights["model.embed_tokens.weight"][257, 0] = 100
+    weights["model.layers.0.self_attn.v_proj.weight"][:, 0] = 60_000
+    save_file(weights, path)
+    model = models.Model.load(tmp_path, device=device)
+    engine = small_engine(model, kv_dtype="float16")
+    expected = list(engine.stream(engine.add(PROMPT[:5], max_tokens=3, salt="apart")))
+    broken = engine.add([*PROMPT[:5], 257], max_tokens=3)
+    finish(engine)
+    assert (broken.finish_reason, engine.cache.stats().cached_pages, len(expected)) == ("error", 1, 3)
+    assert list(engine.stream(engine.add(PROMPT[:5], max_tokens=3))) == expected
 
 
 @pytest.mark.parametrize("fate", ["fails", "fails beside the next", "is cancelled before it samples"])

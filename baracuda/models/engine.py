@@ -9,8 +9,7 @@ import numpy as np
 import baracuda as bc
 from baracuda.arithmetic import ceil_div
 from baracuda.layouts import integer_array, whole_number
-from baracuda.paged_kv import Request, Step
-from baracuda.paged_kv.journal import atomic
+from baracuda.paged_kv import Request, Step, atomic
 
 from .forward import make_cache
 from .model import Model
