@@ -254,7 +254,8 @@ def test_a_long_shared_prefix_is_read_once(tmp_path, device, monkeypatch):
 
 
 def test_a_steady_stream_of_requests_holds_no_more_memory(folder, gpu):
-    first, *_, last = soak.readings(models.Model.load(folder, device=gpu), steps=300, every=150)
+    """Ops remember their launches for each size of step, so the first steps, which meet new sizes, do not count."""
+    *_, first, last = soak.readings(models.Model.load(folder, device=gpu), steps=600, every=150)
     assert last.device_bytes <= first.device_bytes
     assert last.python_objects < first.python_objects + 500
 
