@@ -61,7 +61,7 @@ def test_product_blocks_take_several_tiles_and_wrap_their_ring(case):
 
 def test_the_ring_wraps_in_each_block_of_a_cluster():
     (launch, *_) = launches("moe/linear-bf16-50x72x9224-bias-residual", "wgmma")
-    split = constant(launch, "SPLIT")
+    split = constant(launch, "SPLIT_K")
     assert split > 1 and launch.scalars["k"] // 64 // split > constant(launch, "STAGES")
 
 
