@@ -1,5 +1,6 @@
 """The geometry of an array: its shape, strides and views. `Array` adds what needs a device."""
 
+import functools
 import math
 import operator
 from typing import Any, TypeVar
@@ -16,12 +17,21 @@ S = TypeVar("S", bound="Strided")
 Shape = tuple[int, ...]
 
 
+@functools.lru_cache(maxsize=1024)
 def packed_strides(shape: Shape) -> Shape:
     strides, step = [], 1
     for extent in reversed(shape):
         strides.append(step)
-        step *= extent
+        step *= int(extent)
     return tuple(reversed(strides))
+
+
+@functools.lru_cache(maxsize=1024)
+def _reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    if 0 in shape:
+        return 0, 0
+    reach = [int((n - 1) * step) * itemsize for n, step in zip(shape, strides, strict=True)]
+    return sum(r for r in reach if r < 0), sum(map(abs, reach)) + itemsize
 
 
 class Strided:
@@ -67,10 +77,8 @@ class Strided:
 
     def span(self) -> tuple[int, int]:
         """The lowest address that the array touches, and the bytes from there to its last element's end."""
-        if 0 in self.shape:
-            return self.address, 0
-        reach = [(n - 1) * step * self.dtype.itemsize for n, step in zip(self.shape, self.strides, strict=True)]
-        return self.address + sum(r for r in reach if r < 0), sum(map(abs, reach)) + self.dtype.itemsize
+        before, size = _reach(self.shape, self.strides, self.dtype.itemsize)
+        return self.address + before, size
 
     def strided(self: S, shape: Shape, strides: Shape | None = None, offset: int = 0) -> S:
         """An unchecked view that starts `offset` elements in."""

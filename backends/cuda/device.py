@@ -95,7 +95,7 @@ class CudaDevice(Device):
     def resolve_stream(self, stream: Any, op: str) -> int:
         if stream is None:
             # An Array belongs to neither library, so it follows whichever has left the default stream.
-            handle = self.cupy_stream()
+            handle: int = cupy.cuda.get_current_stream(self.index).ptr
             torch = sys.modules.get("torch")
             return self.torch_stream() if not handle and torch and torch.cuda.is_initialized() else handle
         if isinstance(stream, int) and not isinstance(stream, bool) and 0 <= stream < 2**64:
@@ -215,7 +215,7 @@ class CudaDevice(Device):
                 yield handle, capturing
 
     def _allocate(self, nbytes: int, stream: int | None) -> tuple[Any, int]:
-        handle = self.resolve_stream(stream, "")
+        handle = self.resolve_stream(None, "") if stream is None else stream
         if self._quarantine.dropped or self._quarantine.waiting:
             with current(self._context):
                 self._quarantine.release()

@@ -48,6 +48,8 @@ class Quarantine:
 
     def note_work(self, stream: int) -> None:
         """To be called after work is queued on a stream that is not capturing."""
+        if not stream and self.busy.get(0, False) is None:
+            return
         with self._lock:
             if not stream:
                 # Any other stream may have been destroyed by the time its mark is needed, so it gets one at once.
@@ -96,7 +98,8 @@ class Memory:
     __slots__ = ("_home", "_pointer", "_quarantine")
 
     def __init__(self, pointer: Any, stream: int, quarantine: Quarantine) -> None:
-        self._pointer, self._home, self._quarantine = pointer, _identify(stream), quarantine
+        self._pointer, self._quarantine = pointer, quarantine
+        self._home = stream and _identify(stream)
 
     def __del__(self) -> None:
         # The collector can run anywhere, so this takes no lock and does not call the driver.

@@ -95,6 +95,8 @@ class Call:
         self.limits = self.device.limits
         self.on_cpu = self.device is HOST
         self.kind = backends.kind_of(arrays[0] if arrays else None)
+        # Only a bc.Array says which device it is for. With other arrays, BARACUDA_DEVICE has a say.
+        self.follows_default = device is None and not (arrays and type(arrays[0]) is Array)
         self.stream: int | None = None
         if arrays and not self.kind.on_host:
             self.view("the first array", arrays[0])

@@ -1,7 +1,6 @@
 """Making a repeated call cheap: the first is validated and planned, and the rest only patch addresses and submit."""
 
 import functools
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from .signature import Opaque, Signature, Varying
 MAX_SIGNATURES = 1024
 # The calls with one signature that differ in how their arrays overlap, or in their host values.
 MAX_VARIANTS = 4
+_RETRY_INTERVAL = 8
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -25,6 +25,7 @@ class Memo:
 
     def __init__(self) -> None:
         self._replays: OrderedDict[Hashable, tuple[Replay, ...]] = OrderedDict()
+        self._passed_over = 0
 
     def __len__(self) -> int:
         return sum(map(len, self._replays.values()))
@@ -39,10 +40,10 @@ class Memo:
         if observer.on_finish is not None:
             observer.on_finish(None)
         try:
-            arguments = Signature(values)
+            arguments = Signature(values, context)
         except Opaque:
             return NotImplemented
-        for replay in self._replays.get((context, arguments.key), ()):
+        for replay in self._replays.get(arguments.key, ()):
             results = replay.run(arguments, stream, submit, keep)
             if results is not NotImplemented:
                 return results
@@ -51,9 +52,15 @@ class Memo:
     def record(self, context: Hashable, values: Iterable[Any], run: Callable[[], Any], plan: object = None) -> Any:
         """`run()`, which is remembered if all that it does is one `Call` on these values."""
         try:
-            arguments = Signature(values)
+            arguments = Signature(values, context)
         except Opaque:
             return run()
+        variants = self._replays.get(arguments.key, ())
+        if len(variants) == MAX_VARIANTS and not any(replay.was_used for replay in variants):
+            # Such calls do not repeat, and remembering one costs half as much as making it.
+            self._passed_over += 1
+            if self._passed_over % _RETRY_INTERVAL:
+                return run()
         finished: list[tuple[Call, Replay] | None] = []
 
         def on_finish(call: Call | None) -> None:
@@ -73,8 +80,7 @@ class Memo:
             call, replay = finished[0]
             with suppress(Opaque):
                 replay.set_returned(returned, call, arguments)
-                key = (context, arguments.key)
-                self._replays[key] = (replay, *self._replays.get(key, ())[: MAX_VARIANTS - 1])
+                self._replays[arguments.key] = (replay, *self._replays.get(arguments.key, ())[: MAX_VARIANTS - 1])
             if len(self._replays) > MAX_SIGNATURES:
                 with suppress(KeyError):  # another thread has emptied it
                     self._replays.popitem(last=False)
@@ -93,7 +99,7 @@ def remembered(function: F, mark_varying: Callable[[dict[str, Any]], None] | Non
         stream = kwargs.pop("stream", None)
         if mark_varying is not None:
             mark_varying(kwargs)
-        context, values = (os.environ.get("BARACUDA_DEVICE"), *kwargs), (*args, *kwargs.values())
+        context, values = tuple(kwargs), (*args, *kwargs.values())
         try:
             results = memo.replay(context, values, stream)
             if results is NotImplemented:

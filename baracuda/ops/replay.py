@@ -1,6 +1,7 @@
 """One call, remembered: its launches, with each address stated as an offset into one of the call's arrays."""
 
 import itertools
+import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,8 @@ from .rebuild import Builder, builder
 from .signature import MAX_CONTENT_BYTES, Opaque, Signature
 
 Submit = Callable[[list[Any], int | None, object], None]
+# The sets of addresses that a replay knows to be apart: enough for a model's layers.
+_MAX_KNOWN_APART = 128
 
 
 class Replay:
@@ -31,6 +34,7 @@ class Replay:
             raise Opaque
         self._device, self._kind = call.device, call.kind
         self._op = call.op
+        self.was_used = False
         made = [result.array for result in call.results.values() if not result.given]
         scratch = [] if plan is not None else call.scratches
         given = [view(x, call.op) for x in arguments.arrays]
@@ -42,6 +46,7 @@ class Replay:
         self._lists = arguments.lists
         self._contents = [(i, given[i].host.tobytes()) for i in arrays.read_by_value(len(given), reads)]
         self._pinned = [item for item in arguments.scalars.items() if item[0] in arrays.unused_scalars]
+        self._default_device = [os.environ.get("BARACUDA_DEVICE")] if call.follows_default else []
         # An upload is ordered only on its own stream.
         self._uploaded_on = [call.stream] if call.uploads else []
         self._fixed = list(arrays.fixed.values())
@@ -57,7 +62,13 @@ class Replay:
         if self._aliasing is None:
             raise Opaque
         # torch's allocator looks after its own tensors in a graph, and holding them would stop their reuse.
-        self._held = [i for i, array in enumerate(arrays.all) if library(array.owner) != "torch"]
+        held = [i for i, array in enumerate(arrays.all) if library(array.owner) != "torch"]
+        self._held = held if len(held) < len(arrays.all) else None
+        self._has_conditions = bool(self._lists or self._contents or self._pinned or self._default_device)
+        self._known_apart: set[tuple[int, ...]] = set()
+        # The last launches that were made for a GPU, and the addresses that they have.
+        self._last: tuple[list[int], list[Any]] = ([], [])
+        self._reuses_last = not (call.on_cpu or arguments.scalars)
         self._returned: Builder | None = None
         self._in_use = threading.Lock()
 
@@ -81,20 +92,17 @@ class Replay:
 
     def run(self, arguments: Signature, stream: Any, submit: Submit | None, keep: object) -> Any:
         """The call's results; or NotImplemented, with nothing done, if these arguments need other launches."""
-        if arguments.lists != self._lists or self._aliasing_of(arguments) != self._aliasing:
-            return NotImplemented
         device, kind, arrays, addresses = self._device, self._kind, arguments.arrays, arguments.addresses
-        for i, contents in self._contents:
-            if _as_numpy(arrays[i]).tobytes() != contents:
-                return NotImplemented
-        for name, value in self._pinned:
-            if arguments.scalars[name] != value:
-                return NotImplemented
+        if self._has_conditions and not self._meets_conditions(arguments):
+            return NotImplemented
+        if tuple(addresses) not in self._known_apart and not self._has_same_aliasing(arguments):
+            return NotImplemented
         handle = kind.stream(device) if stream is None else device.resolve_stream(stream, self._op)
         # A CUDA launch is patched in place. A thread that finds it in use takes the long way, so none ever waits.
         if (self._uploaded_on and handle not in self._uploaded_on) or not self._in_use.acquire(False):
             return NotImplemented
         try:
+            self.was_used = True
             for shape, dtype in self._results:
                 made = kind.empty(device, shape, dtype, handle)
                 arrays.append(made)
@@ -103,21 +111,47 @@ class Replay:
                 made = device.allocate(shape, dtypes.U8, handle)
                 arrays.append(made)
                 addresses.append(made.address)
-            held = arrays if len(self._held) == len(arrays) else [arrays[i] for i in self._held]
-            (submit or device.submit)(
-                [launch(arguments) for launch in self._launches], handle, (held, self._fixed, keep)
-            )
+            bound, launches = self._last
+            if addresses != bound or not addresses:
+                self._last = [], []
+                launches = [launch(arguments) for launch in self._launches]
+                if self._reuses_last:
+                    self._last = addresses, launches
+            held = arrays if self._held is None else [arrays[i] for i in self._held]
+            (submit or device.submit)(launches, handle, (held, self._fixed, keep))
         finally:
             self._in_use.release()
         return self._returned and self._returned(arguments)
 
-    def _aliasing_of(self, arguments: Signature) -> object:
-        """How the arguments overlap one another, or None if one overlaps a fixed array."""
+    def _meets_conditions(self, arguments: Signature) -> bool:
+        """Host values that equal those which were validated need no more validation, and no other upload."""
+        if arguments.lists != self._lists:
+            return False
+        for i, contents in self._contents:
+            if _as_numpy(arguments.arrays[i]).tobytes() != contents:
+                return False
+        for name, value in self._pinned:
+            if arguments.scalars[name] != value:
+                return False
+        return not self._default_device or os.environ.get("BARACUDA_DEVICE") in self._default_device
+
+    def _has_same_aliasing(self, arguments: Signature) -> bool:
+        aliasing = self._aliasing_of(arguments)
+        if aliasing is None or aliasing != self._aliasing:
+            return False
+        if not aliasing[0]:
+            if len(self._known_apart) >= _MAX_KNOWN_APART:
+                self._known_apart.clear()
+            self._known_apart.add(tuple(arguments.addresses))
+        return True
+
+    def _aliasing_of(self, arguments: Signature) -> tuple[list[object], object] | None:
+        """How the arguments overlap one another and share buffers, or None if one overlaps a fixed array."""
         arrays, at = arguments.arrays, arguments.addresses
         for i, low, high in self._fences:
             if low < at[i] < high:
                 return None
-        overlaps = []
+        overlaps: list[object] = []
         for i, j, low, high in self._pairs:
             if low < at[j] - at[i] < high:
                 overlaps.append((i, j, at[j] - at[i], arrays[i] is arrays[j]))

@@ -34,51 +34,52 @@ class Signature:
 
     __slots__ = ("addresses", "arrays", "key", "lists", "scalars", "varying")
 
-    def __init__(self, values: Iterable[Any]) -> None:
-        self.arrays: list[Any] = []
-        self.addresses: list[int] = []
-        self.lists: list[Hashable] = []
+    def __init__(self, values: Iterable[Any], context: Hashable = None) -> None:
+        """This is on every call's path, so the usual types are read in place."""
+        arrays: list[Any] = []
+        addresses: list[int] = []
+        self.arrays, self.addresses = arrays, addresses
+        self.lists: tuple[Hashable, ...] = ()
+        self.varying: tuple[Varying, ...] = ()
         self.scalars: dict[str, Any] = {}
-        self.varying: list[Varying] = []
-        self.key = self._read(values)
+        key = [context]
+        for x in values:
+            if x is None:
+                key.append(None)
+            elif (cls := type(x)) is Array:
+                key.append((x.device, x.shape, x.strides, x.dtype, x.address % ALIGNMENT))
+                arrays.append(x)
+                addresses.append(x.address)
+            elif cls in _tensor_types and x.is_cuda:
+                address = x.data_ptr()
+                key.append((cls, x.shape, x.stride(), x.dtype, x.get_device(), address % ALIGNMENT))
+                arrays.append(x)
+                addresses.append(address)
+            elif cls in _PLAIN:
+                key.append((cls, x))
+            elif cls is Varying:
+                key.append(cls)
+                self.scalars.update(x.arguments)
+                self.varying += (x,)
+            else:
+                key.append(self._read_other(x, cls))
+        self.key = tuple(key)
 
     def unused(self, used: set[str]) -> set[str]:
         """The arguments of each `Varying` that reached no launch under one of these names."""
         return {name for x in self.varying if used.isdisjoint(x.arguments) for name in x.arguments}
 
-    def _read(self, values: Iterable[Any]) -> tuple[Any, ...]:
-        key: list[Any] = []
-        for x in values:
-            cls = type(x)
-            form: Any
-            if cls is Array:
-                address = x.address
-                form = (x.device, x.shape, x.strides, x.dtype, address % ALIGNMENT)
-            elif x is None:
-                key.append(None)
-                continue
-            elif cls in _PLAIN:
-                key.append((cls, x))
-                continue
-            elif cls in _tensor_types and x.is_cuda:
-                address = x.data_ptr()
-                form = (cls, x.shape, x.stride(), x.dtype, x.get_device(), address % ALIGNMENT)
-            else:
-                key.append(self._read_other(x, cls))
-                continue
-            key.append(form)
-            self.arrays.append(x)
-            self.addresses.append(address)
-        return tuple(key)
+    def _read(self, values: Iterable[Any]) -> tuple[Hashable, ...]:
+        nested = Signature(values)
+        self.arrays += nested.arrays
+        self.addresses += nested.addresses
+        self.lists += nested.lists
+        return nested.key
 
     def _read_other(self, x: Any, cls: type) -> Hashable:
         if cls is float:
             # The two zeros are equal as numbers, and NaN is not equal to itself.
             return cls, x if x and x == x else repr(x)
-        if cls is Varying:
-            self.scalars.update(x.arguments)
-            self.varying.append(x)
-            return cls
         if cls is np.ndarray:
             return self._array(x, x.ctypes.data, (cls, x.shape, x.strides, x.dtype, x.flags.writeable))
         if cls is tuple or cls is list:
@@ -92,7 +93,7 @@ class Signature:
         if library(x) == "torch":
             _tensor_types.add(cls)
             if x.is_cuda:
-                return self._read((x,))[0]  # type: ignore[no-any-return]
+                return self._read((x,))[-1]
             if x.is_cpu:
                 return self._array(x, x.data_ptr(), (cls, x.shape, x.stride(), x.dtype))
         if hasattr(cls, "_call_arguments"):
@@ -109,9 +110,9 @@ class Signature:
             raise Opaque
         types = set(map(type, items))
         if types == {float}:
-            self.lists.append(array("d", items).tobytes())
+            self.lists += (array("d", items).tobytes(),)
         elif types in ({int}, {bool}):
-            self.lists.append(tuple(items))
+            self.lists += (tuple(items),)
         elif types <= {list, tuple} and len(items) > 1 and sum(map(len, items)) > MAX_LIST_LENGTH:
             raise Opaque
         else:

@@ -1,5 +1,6 @@
 """Parameters that are a scalar or one value a row: their rules, and how they reach a kernel."""
 
+import functools
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -50,10 +51,15 @@ def seed_or_fresh(seed: Any) -> Any:
 
 def varying(name: str, value: Any) -> Any:
     """A valid number as a `Varying`, so that calls which differ in it share their launches. Anything else as it is."""
-    rule = RULES[name]
     if isinstance(value, np.generic):
         value = value.item()
-    if not (type(value) is int or (type(value) is float and rule.dtype is F32)) or not rule.holds(value):
+    return _varying_number(name, value) if type(value) is int or type(value) is float else value
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _varying_number(name: str, value: Any) -> Any:
+    rule = RULES[name]
+    if (type(value) is float and rule.dtype is not F32) or not rule.holds(value):
         return value
     if rule.dtype is not I64:
         number = _in_range(rule, value)
