@@ -299,6 +299,11 @@ class Device(ABC):
     def _compile(self, source: KernelSource) -> Program: ...
 
 
+def check_recorder(record: object) -> None:
+    if not callable(record):
+        raise InvalidInput(f"capture: expected a function that calls the ops, got {record!r:.60}")
+
+
 def _extents(shape: Any) -> Shape:
     try:
         extents = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))

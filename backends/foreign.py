@@ -45,8 +45,11 @@ def cuda_index(x: Any) -> int | None:
     return 0 if hasattr(x, "__cuda_array_interface__") else None
 
 
-def host_array(x: Any, what: str) -> HostArray:
-    """A host array, list or scalar as NumPy's, with no copy if it is an aligned array."""
+def host_array(x: Any, what: str, huge_integers: bool = False) -> HostArray:
+    """A host array, list or scalar as NumPy's, with no copy if it is an aligned array.
+
+    With `huge_integers`, numbers beyond 64 bits come as float64.
+    """
     if library(x) == "torch":
         dtype = from_torch_type(x.dtype)
         if not x.is_cpu:
@@ -55,7 +58,9 @@ def host_array(x: Any, what: str) -> HostArray:
         return bits.view(dtype)
     try:
         host = np.from_dlpack(x) if hasattr(x, "__dlpack__") and not hasattr(x, "__array__") else np.asarray(x)
-    except (TypeError, ValueError) as error:
+        if huge_integers and host.dtype == object and all(type(item) in (int, float) for item in host.flat):
+            host = host.astype(dtypes.F64)
+    except (TypeError, ValueError, OverflowError) as error:
         raise InvalidInput(f"{what}: expected an array of numbers: {error}") from error
     if host.dtype not in dtypes.SHORT_NAMES:
         raise InvalidInput(f"{what}: expected an array of numbers, got {type(x).__name__} of {host.dtype}")
@@ -64,12 +69,12 @@ def host_array(x: Any, what: str) -> HostArray:
 
 def host_values(x: Any, what: str, dtype: DType | None = None) -> HostArray:
     """`host_array` as `dtype`, which must have room for each integer. With none, a list of floats is float32."""
-    host, is_list = host_array(x, what), isinstance(x, list | tuple)
+    host, is_list = host_array(x, what, huge_integers=dtype is not None), isinstance(x, list | tuple)
     if dtype is None:
         return host.astype(np.float32) if is_list and host.dtype == dtypes.F64 else host
     if dtype in dtypes.INTEGERS and host.size and not np.can_cast(host.dtype, dtype):
         # NumPy makes floats of a list with integers on both sides of 2**63, which would lose their low bits.
-        if is_list and host.dtype == dtypes.F64:
+        if isinstance(x, list | tuple | int) and host.dtype == dtypes.F64:
             host = np.array(x, object)
         elif host.dtype not in dtypes.INTEGERS:
             host = host.astype(dtypes.F64)

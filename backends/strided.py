@@ -94,20 +94,25 @@ class Strided:
         items[at : at + 1] = [slice(None)] * rest
         shape, strides, offset = [], [], 0
         axes = zip(self.shape, self.strides, strict=True)
-        for item in items:
-            extent, stride = (1, 0) if item is None else next(axes)
-            if item is None or isinstance(item, slice):
-                taken = range(extent)[item or slice(None)]
-                shape.append(len(taken))
-                strides.append(stride * taken.step)
-                offset += stride * taken.start if taken else 0
-            else:
-                offset += stride * range(extent)[operator.index(item)]
+        try:
+            for item in items:
+                extent, stride = (1, 0) if item is None else next(axes)
+                if item is None or type(item) is slice:
+                    taken = range(extent)[item or slice(None)]
+                    shape.append(len(taken))
+                    strides.append(stride * taken.step)
+                    offset += stride * taken.start if taken else 0
+                elif isinstance(item, bool):
+                    raise TypeError("NumPy would take a bool as a mask")
+                else:
+                    offset += stride * range(extent)[operator.index(item)]
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(f"index: expected integers, slices, None or ..., got {index!r:.60}: {error}") from None
         return self.strided(tuple(shape), tuple(strides), offset)
 
     def transpose(self: S, *axes: int) -> S:
         order = axes or tuple(reversed(range(self.ndim)))
-        if sorted(order) != list(range(self.ndim)):
+        if not all(isinstance(axis, int | np.integer) for axis in order) or sorted(order) != list(range(self.ndim)):
             raise InvalidInput(f"transpose: expected an order of {self.ndim} axes, got {axes}")
         return self.strided(tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order))
 

@@ -66,12 +66,14 @@ def test_8_processes_on_an_empty_cache(compiler, folder, cubin, compiles):
     assert compiles.call_count == 0
 
 
-def test_an_entry_is_for_one_source_target_and_compiler(compiler, compiles, monkeypatch):
+def test_an_entry_is_for_one_source_target_compiler_and_flags(compiler, compiles, monkeypatch):
     requests = [(SOURCE, "twice", 80), (SOURCE, "twice", 90), (SOURCE.replace("2", "3"), "twice", 80)]
     assert len({compiler.cached_cubin(*request) for request in requests * 2}) == compiles.call_count == 3
     monkeypatch.setattr(compiler.nvrtc, "nvrtcVersion", lambda: (0, 99, 0))
     compiler.cached_cubin(*requests[0])
-    assert compiles.call_count == 4
+    monkeypatch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "-lineinfo"))
+    compiler.cached_cubin(*requests[0])
+    assert compiles.call_count == 5
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from baracuda import dtypes
 from baracuda.dtypes import HostArray
 from baracuda.errors import InvalidInput, Unsupported
 
-from ..base import Array, Device, Graph, Limits, Places, Program, Rebinder
+from ..base import Array, Device, Graph, Limits, Places, Program, Rebinder, check_recorder
 from ..foreign import cuda_index, from_torch_type, library
 from ..signature import KernelSource
 from .calls import check, current
@@ -159,6 +159,7 @@ class CudaDevice(Device):
             self._quarantine.release()
 
     def capture(self, record: Callable[[], Any]) -> Graph:
+        check_recorder(record)
         if threading.get_ident() in _recorders:
             raise Unsupported("another graph cannot be captured while a graph is being captured")
         self.synchronize()

@@ -12,7 +12,7 @@ import wgpu
 from baracuda.dtypes import HostArray
 from baracuda.errors import Unsupported
 
-from ..base import Array, Device, Graph, Limits, Places, Program, Rebinder
+from ..base import Array, Device, Graph, Limits, Places, Program, Rebinder, check_recorder
 from ..signature import KernelSource
 from .memory import OFFSET_BITS, OFFSET_MASK, Block, Pool
 from .program import Dispatch, WebGpuProgram
@@ -36,6 +36,8 @@ _DIRECT_BYTES = 256 << 10
 # Staging memory is only given back once a submit has ended, so writes wait when they hold this much. Each takes a page.
 _MAX_STAGED_BYTES = 16 << 20
 _PAGE_BYTES = 4096
+# wgpu takes memory from the driver in heaps of up to this size.
+_HEAP_BYTES = 256 << 20
 T = TypeVar("T")
 
 
@@ -138,6 +140,7 @@ class WebGpuDevice(Device):
             self._wait()
 
     def capture(self, record: Callable[[], Any]) -> Graph:
+        check_recorder(record)
         with self._lock:
             self._refuse_while_recording("another graph cannot be captured")
             dispatches, keep = self._recording = ([], [])
@@ -191,13 +194,20 @@ class WebGpuDevice(Device):
 
     def _with_room(self, what: str, nbytes: int, make: Callable[..., T], *arguments: Any) -> T:
         """Call something that makes a buffer, and if that fails, call it again with the pool emptied."""
-        with suppress(wgpu.GPUError):
+
+        def attempt() -> T:
+            # A software driver crashes when the host refuses it memory, so the host is asked first.
+            if self.limits.software and nbytes > _DIRECT_BYTES:
+                np.empty(nbytes + _HEAP_BYTES, np.uint8)
             return make(*arguments)
+
+        with suppress(wgpu.GPUError, MemoryError):
+            return attempt()
         self._pool.empty()
         self._wait()
         try:
-            return make(*arguments)
-        except wgpu.GPUError as error:
+            return attempt()
+        except (wgpu.GPUError, MemoryError) as error:
             raise Unsupported(f"{self.name} has no room for {what} of {nbytes} bytes: {error}") from error
 
     def _allocate(self, nbytes: int, stream: int | None) -> tuple[Any, int]:
