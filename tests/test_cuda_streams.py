@@ -41,8 +41,8 @@ def test_dropped_memory_waits_for_the_other_stream(fake, use, home, stream):
         assert address not in [array.address for array in others]
         fake.finish(stream)
         USES[use](others[0], stream)  # later work does not hold it back
-        others += [device.empty(64, stream=home) for _ in range(8)]
-        assert address in [array.address for array in others]
+        device.empty(1, stream=home)
+        assert address in fake.free[home, 256]
 
 
 @pytest.mark.parametrize("stream", [0, SIDE])

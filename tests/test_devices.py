@@ -1,8 +1,10 @@
 """Opening devices, their arrays' errors, and their memory, from several threads and after a fork."""
 
+import itertools
 import subprocess
 import sys
 import textwrap
+import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -104,7 +106,8 @@ def test_running_out_of_memory_empties_the_pool_and_spares_the_device(wgpu):
             held.append(device.empty(100 << 20, "u8"))
     except bc.Unsupported:
         print(len(held) > 0)
-    for fill in lambda: held.append(device.array(values)), lambda: (held.append(np.empty(50 << 20, 'u1')), x.set(values)):
+    crowded_write = lambda: (held.append(np.empty(50 << 20, "u1")), x.set(values))
+    for fill in lambda: held.append(device.array(values)), crowded_write:
         try:
             for _ in range(20):
                 fill()
@@ -140,7 +143,7 @@ def test_an_array_beyond_any_memory(device, shape):
 
 
 def test_a_cpu_cache_or_result_beyond_any_memory():
-    with pytest.raises(bc.Unsupported, match="no room"):
+    with pytest.raises(bc.Unsupported, match="bytes"):
         bc.PagedKVCache(num_layers=512, num_kv_heads=64, head_dim=256, num_pages=1 << 16, page_size=256, device="cpu")
     huge = np.broadcast_to(np.float64(1), (1 << 23, 1 << 20))
     for make in lambda: bc.sample(huge, device="cpu"), lambda: bc.device("cpu").array(huge, "f32"):
@@ -205,3 +208,39 @@ def test_a_device_array_is_never_validated_and_bad_indices_are_skipped(device):
     pages = [device.zeros((1, 2, 1, 8)) for _ in "kv"]
     bc.append_kv(ones[:, None], ones[:, None], *pages, wide)
     assert pages[0].numpy()[0, :, 0, 0].tolist() == [0, 1]
+
+
+def test_copies_that_go_in_pieces(wgpu, monkeypatch):
+    monkeypatch.setattr(sys.modules[type(wgpu).__module__], "_COPY_BYTES", 100_000)
+    values, array = np.arange(90_001, dtype="i4"), wgpu.zeros(90_004, "i32")
+    array[2:-1].set(values)
+    assert array.numpy().tolist() == [0, 0, *values.tolist(), 0]
+
+
+def test_an_interrupt_anywhere_in_a_call_and_its_read_back_spares_the_device(wgpu):
+    x = wgpu.array([1.0, 2.0])
+
+    def interrupted_at(entry):
+        entries = itertools.count()
+
+        def trace(frame, event, argument):
+            # Python only prints what a destructor raises.
+            callers = [caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)]
+            if "__del__" not in callers and next(entries) == entry:
+                raise KeyboardInterrupt
+
+        try:
+            sys.settrace(trace)
+            bc.dense.cast(x, "f16").numpy()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        assert next(entries) <= entry, "the interrupt was swallowed"
+        return False
+
+    for entry in itertools.count():
+        assert bc.dense.cast(x, "f16").numpy().tolist() == [1, 2]
+        if not interrupted_at(entry):
+            break
+    assert entry > 50

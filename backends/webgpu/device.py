@@ -17,6 +17,7 @@ from ..signature import KernelSource
 from .memory import OFFSET_BITS, OFFSET_MASK, Block, Pool
 from .program import Dispatch, WebGpuProgram
 from .queue import Queue
+from .staging import Staging
 
 _FLOOR = {
     "max-storage-buffers-per-shader-stage": 8,
@@ -31,7 +32,7 @@ _FLOOR = {
 _MULTIPROCESSORS = {"DiscreteGPU": 128, "IntegratedGPU": 32, "VirtualGPU": 32, "Unknown": 32, "CPU": 4}
 # Copies go in pieces, which bounds the staging memory.
 _COPY_BYTES = 64 << 20
-# A larger write goes through a staging buffer of ours, because wgpu loses the device if it has no room for its own.
+# A larger write goes through a staging buffer of ours.
 _DIRECT_BYTES = 256 << 10
 # Staging memory is only given back once a submit has ended, so writes wait when they hold this much. Each takes a page.
 _MAX_STAGED_BYTES = 16 << 20
@@ -107,6 +108,7 @@ class WebGpuDevice(Device):
         self._blocks: dict[int, Block] = {}
         self._pool = Pool(self._gpu, self._queue.is_pending, self._forget)
         self._recording: tuple[list[Dispatch], list[object]] | None = None
+        self._staging = Staging(self._gpu)
         self._staged_bytes = 0
 
     @property
@@ -192,14 +194,14 @@ class WebGpuDevice(Device):
         self._gpu._poll_wait()
         self._staged_bytes = 0
 
-    def _with_room(self, what: str, nbytes: int, make: Callable[..., T], *arguments: Any) -> T:
+    def _with_room(self, what: str, nbytes: int, make: Callable[[int], T]) -> T:
         """Call something that makes a buffer, and if that fails, call it again with the pool emptied."""
 
         def attempt() -> T:
             # A software driver crashes when the host refuses it memory, so the host is asked first.
             if self.limits.software and nbytes > _DIRECT_BYTES:
                 np.empty(nbytes + _HEAP_BYTES, np.uint8)
-            return make(*arguments)
+            return make(nbytes)
 
         with suppress(wgpu.GPUError, MemoryError):
             return attempt()
@@ -214,7 +216,7 @@ class WebGpuDevice(Device):
         if nbytes > self._largest_buffer:
             raise Unsupported(f"{self.name} holds at most {self._largest_buffer} bytes in an array, got {nbytes}")
         with self._lock:
-            lease = self._with_room("an array", nbytes, self._pool.lease, nbytes)
+            lease = self._with_room("an array", nbytes, self._pool.lease)
             self._blocks[lease.block.serial] = lease.block
             if self._recording is not None:
                 self._recording[1].append(lease)
@@ -238,10 +240,9 @@ class WebGpuDevice(Device):
         with self._lock:
             self._refuse_while_recording("results cannot come back to the host")
             buffer = self._settled(owner)
-            for at in range(0, size, _COPY_BYTES):
-                piece = raw[at : at + _COPY_BYTES]
-                place = buffer, (address & OFFSET_MASK) + at, piece.size
-                piece[:] = self._with_room("a read-back", piece.size, self._gpu.queue.read_buffer, *place)
+            piece = min(size, _COPY_BYTES)
+            staging = self._with_room("a read-back", piece, self._staging.for_reading)
+            self._staging.read(staging, buffer, address & OFFSET_MASK, raw)
             self._staged_bytes = 0
         return raw
 
@@ -259,25 +260,11 @@ class WebGpuDevice(Device):
         if raw.size <= _DIRECT_BYTES:
             self._gpu.queue.write_buffer(buffer, offset, raw)
         else:
-            size = min(raw.size, _COPY_BYTES)
-            staging = self._with_room("an upload", size, self._staging_buffer, size)
-            for at in range(0, raw.size, size):
-                piece = raw[at : at + size]
-                if at:
-                    staging.map_sync(wgpu.MapMode.WRITE)
-                staging.write_mapped(piece)
-                staging.unmap()
-                encoder = self._gpu.create_command_encoder()
-                encoder.copy_buffer_to_buffer(staging, 0, buffer, offset + at, piece.size)
-                self._gpu.queue.submit([encoder.finish()])
-            del staging, encoder
+            piece = min(raw.size, _COPY_BYTES)
+            self._staging.write(self._with_room("an upload", piece, self._staging.for_writing), buffer, offset, raw)
         self._staged_bytes += max(raw.size, _PAGE_BYTES)
         if self._staged_bytes >= _MAX_STAGED_BYTES:
             self._wait()
-
-    def _staging_buffer(self, size: int) -> Any:
-        usage = wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC
-        return self._gpu.create_buffer(size=size, usage=usage, mapped_at_creation=True)
 
     def _compile(self, source: KernelSource) -> Program:
         with self._lock:
