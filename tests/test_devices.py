@@ -217,6 +217,7 @@ def test_copies_that_go_in_pieces(wgpu, monkeypatch):
     assert array.numpy().tolist() == [0, 0, *values.tolist(), 0]
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # destructors of half-made objects
 def test_an_interrupt_anywhere_in_a_call_and_its_read_back_spares_the_device(wgpu):
     x = wgpu.array([1.0, 2.0])
 
@@ -224,9 +225,9 @@ def test_an_interrupt_anywhere_in_a_call_and_its_read_back_spares_the_device(wgp
         entries = itertools.count()
 
         def trace(frame, event, argument):
-            # Python only prints what a destructor raises.
+            # Python only prints what a destructor or a weak reference's callback raises.
             callers = [caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)]
-            if "__del__" not in callers and next(entries) == entry:
+            if not {"__del__", "remove", "_remove"} & set(callers) and next(entries) == entry:
                 raise KeyboardInterrupt
 
         try:
