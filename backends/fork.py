@@ -26,4 +26,4 @@ def disable(device: Device) -> None:
     """Make every use of the device raise, which costs nothing in a process that never forks."""
     # Destroying its driver objects would hang too, even at exit, so it gets a reference that is never dropped.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
-    device.__class__ = _Inherited
+    device.__class__ = _Inherited  # type: ignore[type-abstract]

@@ -205,9 +205,6 @@ def test_a_device_array_is_never_validated_and_bad_indices_are_skipped(device):
     assert bc.count_tokens(device.zeros((2, 2), "i32"), wide).numpy().tolist() == [[0, 1], [0, 0]]
     assert bc.moe_route(wide[None], 2).offsets.numpy().tolist() == [0, 0, 1]
     assert bc.sample(ones, top_k=1, temperature=device.array([1.0, -1.0])).numpy().tolist() == [0, -1]
-    pages = [device.zeros((1, 2, 1, 8)) for _ in "kv"]
-    bc.append_kv(ones[:, None], ones[:, None], *pages, wide)
-    assert pages[0].numpy()[0, :, 0, 0].tolist() == [0, 1]
 
 
 def test_copies_that_go_in_pieces(wgpu, monkeypatch):

@@ -334,3 +334,11 @@ def test_cuda_tensors_at_new_addresses(op, cuda):
     torch.cuda.synchronize()
     with planning_nothing(), torch.cuda.stream(torch.cuda.Stream()):
         assert on_host([op(*second[0], **second[1]), second]) == wanted
+
+
+def test_a_cuda_tensor_that_stands_for_a_number_is_read_on_each_call(cuda):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    x = torch.arange(8.0, device="cuda")
+    assert [len(bc.topk(x, torch.tensor(k, device="cuda"))[0]) for k in (1, 2, 3)] == [1, 2, 3]

@@ -33,7 +33,7 @@ class _Mark:
         self.awaited = False
 
     def is_passed(self) -> bool:
-        return driver.cuEventQuery(self.event.ptr)[0] != driver.CUresult.CUDA_ERROR_NOT_READY
+        return bool(driver.cuEventQuery(self.event.ptr)[0] != driver.CUresult.CUDA_ERROR_NOT_READY)
 
 
 class Quarantine:

@@ -35,7 +35,7 @@ def builder(
         return _filled(items, parts, partial(_partial, tuple(value.keywords)))
     if dataclasses.is_dataclass(cls) and hasattr(value, "__dict__"):
         parts = {name: inner(item) for name, item in vars(value).items()}
-        return _filled(dict(vars(value)), parts, partial(_instance, cls))
+        return _filled(dict(vars(value)), parts, partial(_instance, type(value)))
     return leaf(value)
 
 
@@ -55,7 +55,7 @@ def _filled(items: Any, parts: dict[Any, Builder | None], finish: Callable[[Any]
     return build
 
 
-def _partial(keywords: tuple[str, ...], items: list[Any]) -> Any:
+def _partial(keywords: tuple[str, ...], items: Any) -> Any:
     if not keywords:
         return partial(*items)
     return partial(*items[: -len(keywords)], **dict(zip(keywords, items[-len(keywords) :], strict=True)))

@@ -176,7 +176,7 @@ class _Arrays:
             holders = [i for i in holders if self.all[i].owner is array.owner]
         if holders:
             index = next((i for i in holders if self.all[i].key == array.key), holders[0])
-            self._used.add(index)
+            self._used.update(holders)
             return index, array.address - self.all[index].address
         from_host = isinstance(array, HostValue) or any(array.owner is x.owner for x in self._call.uploads)
         if array.nbytes > MAX_CONTENT_BYTES if from_host else self.plan is None:
@@ -199,6 +199,8 @@ class _Arrays:
         for i, array in enumerate(self.all[:count]):
             if isinstance(array, HostValue) and (i not in self._used or array.dtype not in dtypes.FLOATS):
                 looked_at.add(i)
+            elif array.device is not HOST and array.size and i not in self._used:
+                raise Opaque  # such as a CUDA tensor that was read as a number
         if sum(self.all[i].nbytes for i in looked_at) > MAX_CONTENT_BYTES:
             raise Opaque
         return sorted(looked_at)

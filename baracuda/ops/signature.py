@@ -42,7 +42,7 @@ class Signature:
         self.lists: tuple[Hashable, ...] = ()
         self.varying: tuple[Varying, ...] = ()
         self.scalars: dict[str, Any] = {}
-        key = [context]
+        key: list[Any] = [context]
         for x in values:
             if x is None:
                 key.append(None)
