@@ -39,6 +39,8 @@ def cuda_index(x: Any) -> int | None:
         return None
     if library(x) == "torch":
         return int(x.get_device()) if x.is_cuda else None
+    if library(x) == "cupy":
+        return int(x.data.device_id)
     if hasattr(x, "__dlpack_device__"):
         kind, index = x.__dlpack_device__()
         return int(index) if kind == _DLPACK_CUDA else None

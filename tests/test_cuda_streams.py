@@ -174,7 +174,7 @@ def test_a_new_thread_may_start_with_a_prefill(cuda):
         with ThreadPoolExecutor(1) as pool:
             pool.submit(plan.run, *arrays, out=out).result()
         np.testing.assert_allclose(out.numpy().astype("f4"), wanted, atol=1e-2)
-        for array in arrays:
+        for array in arrays:  # which a tensor map that was not patched would read
             array.set(0)
 
 
