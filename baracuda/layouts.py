@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from baracuda.arithmetic import ceil_div
+from baracuda.backends import HOST, Array, HostValue
 from baracuda.errors import InvalidInput
 
 __all__ = ["PageTable"]
@@ -22,15 +24,20 @@ _DLPACK_HOST_TYPES = (1, 3)  # pageable and pinned host memory
 
 
 def lives_on_device(value: object) -> bool:
-    """Whether the host would have to read `value` back from a GPU to see it."""
+    """Whether `value` is device data, which ops read when they run. An Array of the cpu device is."""
     if isinstance(value, (np.ndarray, list, tuple, range)):
         return False
-    device = getattr(value, "device", None)
-    if hasattr(device, "synchronize") and hasattr(device, "batch"):  # a baracuda device
-        return getattr(device, "name", None) != "cpu"
+    if isinstance(value, Array):
+        return not isinstance(value, HostValue)
+    if hasattr(value, "is_cuda"):  # torch's own answer is far cheaper than DLPack's
+        return bool(value.is_cuda)
     if hasattr(value, "__dlpack_device__"):
         return value.__dlpack_device__()[0] not in _DLPACK_HOST_TYPES
     return hasattr(value, "__cuda_array_interface__")
+
+
+def _needs_read_back(value: object) -> bool:
+    return lives_on_device(value) and getattr(value, "device", None) is not HOST
 
 
 def unwrapped(value: Any) -> Any:
@@ -40,15 +47,15 @@ def unwrapped(value: Any) -> Any:
 
 def whole_number(op: str, name: str, value: Any, minimum: int = 0) -> int:
     """`value` as an int of at least `minimum`."""
-    is_integer = not isinstance(value, bool) and hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0
-    if not is_integer or value < minimum:
-        raise InvalidInput(f"{op}: expected {name} to be an integer >= {minimum}, got {value!r}")
-    return operator.index(value)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and getattr(value, "ndim", 0) == 0 and operator.index(value) >= minimum:
+            return operator.index(value)
+    raise InvalidInput(f"{op}: expected {name} to be an integer >= {minimum}, got {value!r}")
 
 
 def integer_array(op: str, name: str, values: Any, ndim: int = 1) -> NDArray[Any]:
     """Host integers as an array, in the width they came in."""
-    if lives_on_device(values):
+    if _needs_read_back(values):
         raise InvalidInput(f"{op}: expected {name} on the host, got a device array")
     try:
         array = np.asarray(values.numpy() if hasattr(values, "numpy") else values)
@@ -114,8 +121,8 @@ class PageTable:
     """The pages and the token count of each sequence in a batch. Immutable.
 
     A host table holds exactly the pages that its lengths reach: sequence `s` lies in
-    `indices[indptr[s]:indptr[s + 1]]`. A table made from device arrays (`on_device`) holds only
-    `block_table` and `device_lengths`, which are never read back.
+    `indices[indptr[s]:indptr[s + 1]]`. A table made from device arrays (`on_device`) holds only those,
+    and never reads them back: `block_table` and `device_lengths`, unless it is CSR.
     """
 
     page_size: int
@@ -128,11 +135,15 @@ class PageTable:
     block_table: Any = None
     device_lengths: Any = None
     _snapshot: Snapshot | None = None
+    _device_csr: dict[str, Any] | None = None
 
     def __init__(self, pages: Any, lengths: Any, page_size: int) -> None:
         op = "PageTable"
-        if lives_on_device(pages) or lives_on_device(lengths):
-            _refuse_device_arrays(op)
+        if _needs_read_back(pages) or _needs_read_back(lengths):
+            raise InvalidInput(
+                f"{op}: expected host arrays, got device arrays, which are never read back; "
+                "copy them to the host or use PageTable.from_block_table"
+            )
         if getattr(pages, "ndim", None) == 2:
             self._fill_from_rectangle(op, pages, lengths, page_size)
             return
@@ -147,22 +158,26 @@ class PageTable:
     def from_csr(cls, indptr: Any, indices: Any, last_page_len: Any, page_size: int) -> PageTable:
         """FlashInfer's form. A sequence with no pages is empty, whatever its `last_page_len`."""
         op = "PageTable.from_csr"
+        page_size, table = _page_size(op, page_size), cls.__new__(cls)
         if any(map(lives_on_device, (indptr, indices, last_page_len))):
-            _refuse_device_arrays(op)
-        page_size = _page_size(op, page_size)
+            given = {"indices": indices, "last_page_len": last_page_len, "indptr": indptr}
+            arrays = {name: _kept_array(op, name, values, 1) for name, values in given.items()}
+            ids, last, bounds = arrays.values()
+            if bounds.shape[0] != last.shape[0] + 1:
+                raise InvalidInput(f"{op}: expected indptr to be {last.shape[0] + 1} offsets, got {bounds.shape[0]}")
+            if not lives_on_device(bounds):
+                _check_offsets(op, bounds, last.shape[0], ids.shape[0])
+            if not lives_on_device(last):
+                _check_last_pages(op, last, page_size)
+            if not lives_on_device(ids) and not lives_on_device(bounds):
+                checked_int32(op, "page ids", ids[bounds[0] : bounds[-1]])
+            vars(table).update(page_size=page_size, num_seqs=int(last.shape[0]), on_device=True, _device_csr=arrays)
+            return table
         bounds, ids = integer_array(op, "indptr", indptr).astype(np.int64), integer_array(op, "indices", indices)
         last, listed = integer_array(op, "last_page_len", last_page_len).astype(np.int64), bounds[1:] - bounds[:-1]
-        fewest = listed.min(initial=1)
-        if len(bounds) != len(last) + 1 or bounds[0] < 0 or bounds[-1] > len(ids) or fewest < 0:
-            raise InvalidInput(
-                f"{op}: expected indptr to be {len(last) + 1} non-decreasing offsets into "
-                f"{len(ids)} indices, got {np.array2string(bounds, threshold=8)}"
-            )
-        if _largest_unsigned(last) > page_size:
-            worst = last.min() if last.min() < 0 else last.max()
-            raise InvalidInput(f"{op}: expected last_page_len from 0 to {page_size}, got {worst}")
+        fewest = _check_offsets(op, bounds, len(last), len(ids))
+        _check_last_pages(op, last, page_size)
         lengths = (listed - 1) * page_size + last
-        table = cls.__new__(cls)
         vars(table).update(
             _extent(checked_int32(op, "lengths", lengths if fewest else lengths * (listed > 0)), page_size)
         )
@@ -180,15 +195,9 @@ class PageTable:
         if not (lives_on_device(block_table) or lives_on_device(lengths)):
             table._fill_from_rectangle(op, block_table, lengths, page_size)
             return table
-        if not lives_on_device(block_table):
-            block_table = integer_array(op, "block_table", block_table, 2).copy()
+        block_table, lengths = _kept_array(op, "block_table", block_table, 2), _kept_array(op, "lengths", lengths, 1)
         if not lives_on_device(lengths):
-            lengths = checked_int32(op, "lengths", integer_array(op, "lengths", lengths))
-        for name, array, ndim in (("block_table", block_table, 2), ("lengths", lengths, 1)):
-            if len(array.shape) != ndim or "int" not in str(array.dtype):
-                raise InvalidInput(
-                    f"{op}: expected {name} to be {ndim}-D integers, got {array.dtype} of shape {tuple(array.shape)}"
-                )
+            lengths = checked_int32(op, "lengths", lengths)
         _check_row_count(op, block_table.shape[0], lengths.shape[0])
         vars(table).update(
             page_size=_page_size(op, page_size),
@@ -226,7 +235,7 @@ class PageTable:
         page_size = _page_size(op, page_size)
         tokens = checked_int32(op, "lengths", integer_array(op, "lengths", lengths))
         _check_row_count(op, len(listed), len(tokens))
-        needed = -(-tokens // page_size)
+        needed = ceil_div(tokens, page_size)
         if (short := needed > listed).any():
             seq = short.argmax()
             raise InvalidInput(
@@ -240,6 +249,13 @@ class PageTable:
         vars(self).update(_contents(checked_int32(op, "page ids", ids)))
 
 
+def table_arrays(table: PageTable) -> dict[str, Any]:
+    """What a table on the device was made from: its page ids, its lengths and, if it is CSR, its offsets."""
+    if not table.on_device:
+        return {}
+    return table._device_csr or {"block_table": table.block_table, "lengths": table.device_lengths}
+
+
 def snapshot_table(indices: Int32s, lengths: Int32s, page_size: int, snapshot: Snapshot) -> PageTable:
     """A cache's own table, which needs no validation and takes over the arrays."""
     table = PageTable.__new__(PageTable)
@@ -249,7 +265,7 @@ def snapshot_table(indices: Int32s, lengths: Int32s, page_size: int, snapshot: S
 
 def _extent(lengths: Int32s, page_size: int) -> dict[str, Any]:
     indptr = np.zeros(len(lengths) + 1, np.int32)
-    np.add.accumulate(-(-lengths // page_size), out=indptr[1:])
+    np.add.accumulate(ceil_div(lengths, page_size), out=indptr[1:])
     lengths.flags.writeable = indptr.flags.writeable = False
     return {"page_size": page_size, "num_seqs": len(lengths), "lengths": lengths, "indptr": indptr}
 
@@ -281,8 +297,30 @@ def _check_row_count(op: str, rows: int, lengths: int) -> None:
         raise InvalidInput(f"{op}: expected a length for each of {rows} sequences, got {lengths}")
 
 
-def _refuse_device_arrays(op: str) -> NoReturn:
-    raise InvalidInput(
-        f"{op}: expected host arrays, got device arrays, which are never read back; "
-        "copy them to the host or use PageTable.from_block_table"
-    )
+def _kept_array(op: str, name: str, values: Any, ndim: int) -> Any:
+    """A device array as it is, and a copy of host values."""
+    if not lives_on_device(values):
+        return integer_array(op, name, values, ndim).copy()
+    if len(values.shape) != ndim or "int" not in str(values.dtype):
+        raise InvalidInput(
+            f"{op}: expected {name} to be {ndim}-D integers, got {values.dtype} of shape {tuple(values.shape)}"
+        )
+    return values
+
+
+def _check_offsets(op: str, indptr: NDArray[Any], seqs: int, pages: int) -> int:
+    """Returns the fewest pages that a sequence lists."""
+    bounds = indptr.astype(np.int64, copy=False)
+    fewest = int((bounds[1:] - bounds[:-1]).min(initial=1))
+    if len(bounds) != seqs + 1 or bounds[0] < 0 or bounds[-1] > pages or fewest < 0:
+        raise InvalidInput(
+            f"{op}: expected indptr to be {seqs + 1} non-decreasing offsets into "
+            f"{pages} indices, got {np.array2string(bounds, threshold=8)}"
+        )
+    return fewest
+
+
+def _check_last_pages(op: str, last: NDArray[Any], page_size: int) -> None:
+    if _largest_unsigned(last.astype(np.int64, copy=False)) > page_size:
+        worst = last.min() if last.min() < 0 else last.max()
+        raise InvalidInput(f"{op}: expected last_page_len from 0 to {page_size}, got {worst}")

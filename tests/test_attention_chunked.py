@@ -8,7 +8,8 @@ import pytest
 from test_attention_plan import BATCHES, CAPACITY, SHAPE, K, Q, V, assert_attends, table_of
 
 import baracuda as bc
-from baracuda.ops.attention import calibration, cutting, one_shot
+from baracuda.ops.attention import plan_cache
+from baracuda.ops.attention.watchdog import calibration, cutting
 
 RNG = np.random.default_rng(0)
 QUERIES = RNG.standard_normal((2, 300, 4, 32)).astype(np.float16)
@@ -21,12 +22,12 @@ def slow(monkeypatch):
     """Every device takes a microsecond for a score, so that ARRAYS take over a second."""
 
     def pace(device, spec, kernels, blocks):
-        return cutting.Pace([1e-3 * family.rows * family.keys for family in kernels.families], 0.1)
+        return calibration.Pace([1e-3 * family.rows * family.keys for family in kernels.families], 0.1)
 
     monkeypatch.setattr(calibration, "measure_pace", pace)
     monkeypatch.setattr(calibration, "slowest_ms", lambda *_: math.inf)
     monkeypatch.setattr(calibration, "host_score_ms", lambda spec: 1e-3 * spec.heads)
-    monkeypatch.setattr(one_shot, "_kept", {})
+    monkeypatch.setattr(plan_cache, "_plans", {})
 
 
 def assert_same_as_reference(results, *arrays, **options):
@@ -157,7 +158,7 @@ def test_a_wide_table_on_the_device_is_not_taken_for_long_work(wgpu, slow):
 
 def test_a_device_is_measured_even_during_a_capture(wgpu, monkeypatch):
     monkeypatch.setattr(calibration, "slowest_ms", lambda *_: math.inf)
-    calibration._step_ms.cache_clear()
+    calibration._key_tile_ms.cache_clear()
     arrays = list(map(wgpu.array, ARRAYS))
     graph = wgpu.capture(lambda: bc.attention(*arrays, return_lse=True))
     graph.replay()

@@ -1,7 +1,6 @@
 """AttentionPlan's contract: capacities, updates, graphs, workspaces, and what `run` may not do."""
 
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,10 +9,11 @@ from hypothesis import strategies as st
 
 import baracuda as bc
 from baracuda.backends import Limits
-from baracuda.ops.attention import calibration
 from baracuda.ops.attention.batch import make_batch
-from baracuda.ops.attention.capacity import Capacity
-from baracuda.ops.attention.planner import Planner
+from baracuda.ops.attention.kernels import choose_kernels
+from baracuda.ops.attention.schedule.capacity import Capacity
+from baracuda.ops.attention.schedule.cascade import shared_prefixes
+from baracuda.ops.attention.schedule.tile_scheduler import TileScheduler
 from baracuda.ops.attention.spec import Options, Spec
 
 SHAPE = {"num_heads": 4, "num_kv_heads": 2, "head_dim": 32, "dtype": "float16"}
@@ -80,16 +80,17 @@ def test_any_batch_within_the_capacities_fits(limits, lens, copies, options, sha
     q_lens, kv_lens = np.array(lens * copies, int).reshape(-1, 2).T
     pages = [np.arange(keys // 16 + 1) + (0 if shared else seq) for seq, keys in enumerate(kv_lens)]
     table, device = bc.PageTable(pages, kv_lens, 16), SimpleNamespace(limits=limits, backend=limits.backend)
-    planner = Planner(
-        "plan", device, Options(**options), capacity=Capacity(len(table), q_lens.sum(), len(table.indices))
+    scheduler, options = (
+        TileScheduler("plan", device, Capacity(len(table), q_lens.sum(), len(table.indices))),
+        Options(**options),
     )
-    spec = Spec.parse("plan", planner.options, 4, 2, 32, None, "float16", None, 16)
-    with mock.patch.object(calibration, "slowest_ms", return_value=0):
-        empty, full = (
-            planner.plan(spec, planner.kernels(spec), batch, planner.shared_prefixes(spec, batch, None))
-            for batch in (make_batch("plan", device, *table_of([])), make_batch("plan", device, table, q_lens))
-        )
-    assert full.passes == empty.passes and full.writer.size <= empty.room.words
+    spec = Spec.parse("plan", options, 4, 2, 32, None, "float16", None, 16)
+    families = choose_kernels("plan", spec, limits, None).families
+    (_, first), (full, reserved) = (
+        scheduler.schedule(spec, options, families, batch, shared_prefixes("plan", device, spec, options, batch))
+        for batch in (make_batch("plan", device, *given, options) for given in (table_of([]), (table, q_lens)))
+    )
+    assert reserved == first and full.writer.size <= first.words
 
 
 def test_large_capacities_take_little_scratch(gpu):

@@ -6,13 +6,13 @@ from test_attention_plan import BATCHES, K, Q, V, assert_attends, table_of
 from test_cache_attention import fill, make_cache, queries
 
 import baracuda as bc
-from baracuda.ops.attention import one_shot
+from baracuda.ops.attention import api
 
 
 @pytest.fixture
 def plannings(monkeypatch):
-    calls, make_batch = [], one_shot.make_batch
-    monkeypatch.setattr(one_shot, "make_batch", lambda *arguments: calls.append(1) or make_batch(*arguments))
+    calls, make_batch = [], api.make_batch
+    monkeypatch.setattr(api, "make_batch", lambda *given, **named: calls.append(1) or make_batch(*given, **named))
     return calls
 
 

@@ -54,7 +54,7 @@ def test_empty_tables():
         (lambda: PageTable.from_csr([0, 2, 1], [0, 1], [1, 1], 4), "non-decreasing"),
         (lambda: PageTable.from_csr([0, 3], [0, 1], [1], 4), "into 2 indices"),
         (lambda: PageTable.from_csr([0, 1], [0], [5], 4), "last_page_len from 0 to 4"),
-        (lambda: PageTable.from_csr(GpuArray(2), [0], [1], 4), "from_block_table"),
+        (lambda: PageTable.from_csr(GpuArray(3), [0], [1], 4), "indptr"),
         (lambda: PageTable.from_block_table([[0], [1, 2]], [1, 1], 4), "rectangular"),
         (lambda: PageTable.from_block_table(GpuArray(2, 3), GpuArray(3), 4), "each of 2"),
         (lambda: PageTable.from_block_table(GpuArray(1, 3, dtype="float32"), [1], 4), "integers"),

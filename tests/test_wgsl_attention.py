@@ -11,7 +11,7 @@ import baracuda as bc
 from baracuda import conformance
 from baracuda.backends import Limits
 from baracuda.dtypes import BF16, E4M3, E5M2, F16, F32, I8
-from baracuda.ops.attention import wgsl_families
+from baracuda.ops.attention import kernels
 from baracuda.ops.attention.spec import Spec
 
 FLOOR = Limits("wgpu", multiprocessors=32, shared_bytes=16 << 10, threads=256, bindings=8)
@@ -65,16 +65,17 @@ def test_every_kernel_keeps_to_the_limits(limits):
     dims = [(8, 8), (64, 64), (128, 128), (200, 256), (512, 8), (8, 512), (512, 512)]
     for (dim, v_dim), group, hooks in itertools.product(dims, (1, 8), ({}, EVERY_HOOK)):
         spec = Spec(group, 1, dim, v_dim, BF16, I8, 16, **hooks)
-        families = wgsl_families.families(spec, limits, None)
+        chosen = kernels.choose_kernels("test", spec, limits, None)
+        families = chosen.families
         assert [family.rows for family in families] == sorted({family.rows for family in families})
-        for kernel in (*(family.kernel for family in families), wgsl_families.merge_kernel(spec, limits)):
+        for kernel in (*(family.kernel for family in families), chosen.merge):
             source = kernel.source(limits).text
             assert 0 < declared_bytes(source) <= limits.shared_bytes, (spec, kernel.name)
             assert kernel.threads <= limits.threads
             assert source.count("var<storage") <= limits.bindings
 
 
-@pytest.mark.parametrize("kernel", wgsl_families.NAMES)
+@pytest.mark.parametrize("kernel", kernels.names("wgpu"))
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, I8], ids=str)
 def test_every_finite_code_in_rows_aligned_to_8_bytes(wgpu, dtype, kernel):
     """Each sequence has one key, so its output is that key's value, and its lse the key's sum."""
@@ -99,7 +100,7 @@ def test_a_long_sequence_outlasts_the_loop_cap_of_llvmpipe(wgpu):
 
 
 def test_int8_decode_follows_scores_that_rise_slowly_and_then_leap(wgpu):
-    """Its top lags behind a slow rise, and must catch up before the weights overflow."""
+    """Its row_max lags behind a slow rise, and must catch up before the weights overflow."""
     rng = np.random.default_rng(0)
     k, v = np.zeros((256, 1, 8), I8), rng.integers(-127, 128, (256, 1, 8), I8)
     k[:, 0, 0] = np.append(np.arange(200) // 25, rng.integers(120, 124, 56))

@@ -15,10 +15,9 @@ from ..dtypes import F32
 from ..errors import Unsupported
 from ..layouts import PageTable
 from ..ops import attention as ops
+from ..ops.attention import kernels
 from .attention_problem import Data, Problem
 from .checker import Case, Comparison, poisoned
-
-FAMILIES = {"cuda": ("plain", "mma", "hopper"), "wgpu": ("decode", "prefill"), "cpu": ()}
 
 # (device, data, extra options) -> (out, lse)
 Path = Callable[..., Any]
@@ -58,6 +57,27 @@ def device_table(device: Device, data: Data, spare_columns: int = 0, **extra: An
     return ops.paged_attention(q, k, v, table, data.problem.q_lens, **options, **extra)
 
 
+def device_metadata(device: Device, data: Data, keys: str = "block_table", in_plan: bool = False, **extra: Any) -> Any:
+    """With every length on the device. `keys` is "block_table", "csr" or "ragged"."""
+    problem = data.problem
+    (q, k, v), options = _arguments(device, data, "ragged" if keys == "ragged" else "paged")
+    q_lens, kv_lens = (device.array(lengths, "int32") for lengths in (problem.q_lens, problem.kv_lens))
+    described: Any = kv_lens
+    if keys == "block_table":
+        described = PageTable.from_block_table(device.array(data.block_table), kv_lens, problem.page_size)
+    elif keys == "csr":
+        csr = data.table.indptr, data.table.indices, (data.table.lengths - 1) % problem.page_size + 1
+        indptr, indices, last_page_len = map(device.array, csr)
+        described = PageTable.from_csr(indptr, indices, last_page_len, problem.page_size)
+    if np.ndim(options.get("causal")):
+        options["causal"] = device.array(options["causal"])
+    if in_plan:
+        return _through_a_plan(device, data, (q, k, v), options | extra, (described, q_lens), (described, q_lens))
+    if keys == "ragged":
+        return ops.ragged_attention(q, k, v, q_lens, described, **options, **extra)
+    return ops.paged_attention(q, k, v, described, q_lens, **options, **extra)
+
+
 def cascade(device: Device, data: Data, **extra: Any) -> Any:
     (q, k, v), options = _arguments(device, data, "paged")
     return ops.cascade_attention(q, k, v, data.table, data.problem.q_lens, **options, **extra)
@@ -74,34 +94,40 @@ def planned(device: Device, data: Data, rerun: bool = False, **extra: Any) -> An
 
     With `rerun` the second run is judged, which finds the counters and scratch as the first left them.
     """
-    problem = data.problem
-    (q, k, v), options = _arguments(device, data, "paged")
-    out, lse = options.pop("out")
+    qkv, options = _arguments(device, data, "paged")
+    first = Data(replace(data.problem, lens=[(1, 3)], shared=())).table, None
+    return _through_a_plan(device, data, qkv, options | extra, first, (data.table, data.problem.q_lens), rerun)
+
+
+def _through_a_plan(
+    device: Device, data: Data, qkv: Any, options: dict[str, Any], first: Any, batch: Any, rerun: bool = False
+) -> Any:
+    problem, (out, lse) = data.problem, options.pop("out")
     by_layer = {name: options.pop(name) for name in ("k_scale", "v_scale", "sinks") if name in options}
     with ops.AttentionPlan(
-        Data(replace(problem, lens=[(1, 3)], shared=())).table,
+        *first,
         num_heads=problem.heads,
         num_kv_heads=problem.kv_heads,
         head_dim=problem.dim,
+        v_head_dim=problem.v_dim,
         dtype=problem.dtype,
         kv_dtype=problem.kv_dtype,
         max_seqs=len(problem.lens) + 3,
         max_q_tokens=len(data.q) + 5,
-        max_pages=len(data.table.indices) + 7,
+        max_pages=len(data.table.indices) + 7 if isinstance(first[0], PageTable) else None,
         device=device,
         **options,
-        **extra,
     ) as plan:
-        plan.update(data.table, problem.q_lens)
+        plan.update(*batch, options.get("mask"))
         if rerun:
-            plan.run(q, k, v, **by_layer)
-        return plan.run(q, k, v, out=out, lse_out=lse, **by_layer)
+            plan.run(*qkv, **by_layer)
+        return plan.run(*qkv, out=out, lse_out=lse, **by_layer)
 
 
 def solve(problem: Problem, path: Path, every_family: bool, device: Device) -> Iterator[Comparison]:
     data = Data(problem)
     yield from data.judge("default", *path(device, data))
-    for family in FAMILIES[device.backend] if every_family else ():
+    for family in kernels.names(device.backend) if every_family else ():
         with contextlib.suppress(Unsupported):  # not every family serves every card and problem
             yield from data.judge(family, *path(device, data, kernel=family))
 

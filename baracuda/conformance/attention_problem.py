@@ -118,12 +118,12 @@ class Data:
             for head in range(problem.heads):
                 kv_head, sink = head // (problem.heads // problem.kv_heads), np.float32(own.sink(head))
                 score = np.where(visible, own.scores(self.q[rows, head].astype(F32), k[slots, kv_head], head), -np.inf)
-                top = score.max(axis=1, keepdims=True, initial=max(sink, np.finfo(F32).min))
-                weights = np.exp(score - top)
-                total = weights.sum(axis=1, keepdims=True) + np.exp(sink - top)
-                out[rows, head] = (weights / np.maximum(total, 1)).astype(problem.dtype).astype(F32) @ v[slots, kv_head]
+                row_max = score.max(axis=1, keepdims=True, initial=max(sink, np.finfo(F32).min))
+                probs = np.exp(score - row_max)
+                row_sum = probs.sum(axis=1, keepdims=True) + np.exp(sink - row_max)
+                out[rows, head] = (probs / np.maximum(row_sum, 1)).astype(problem.dtype).astype(F32) @ v[slots, kv_head]
                 with np.errstate(divide="ignore"):
-                    lse[rows, head] = (top + np.log(total))[:, 0]
+                    lse[rows, head] = (row_max + np.log(row_sum))[:, 0]
         return out, lse
 
     def _assign_pages(self) -> tuple[HostArray, int]:

@@ -131,8 +131,10 @@ def _by_sequence(
 ) -> Any:
     rank = dist.get_rank(group)
     parsed = Options.parse(op, {name: options[name] for name in options.keys() - {"device", "kernel", "out", "stream"}})
+    if not isinstance(parsed.causal, bool):
+        raise bc.InvalidInput(f"{op}: expected one causal for all sequences, since their keys are sharded")
     # A lone query is the newest token, so causality hides nothing from it, and plain decode needs no lengths.
-    right = UNBOUNDED if q_lens.max(initial=0) <= 1 else parsed.reach[1]
+    right = UNBOUNDED if q_lens.max(initial=0) <= 1 else 0 if parsed.causal else parsed.reach[1]
     local = options | {"causal": False, "window_right": None, "return_lse": True}
     if rank:  # The sinks are to join the denominator once.
         local["sinks"] = None

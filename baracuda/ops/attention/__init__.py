@@ -1,9 +1,9 @@
 """Attention over dense, ragged and paged keys."""
 
 from .api import attention, cascade_attention, paged_attention, ragged_attention
-from .chunked import chunked_attention
 from .plan import AttentionPlan
-from .time_model import AttentionTimeModel
+from .watchdog.chunked import chunked_attention
+from .watchdog.time_model import AttentionTimeModel
 
 __all__ = [
     "AttentionPlan",

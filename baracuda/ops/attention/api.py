@@ -8,45 +8,26 @@ import numpy as np
 from ... import backends, dtypes
 from ...backends import Array
 from ...errors import InvalidInput
-from ...layouts import PageTable, integer_array
-from ..call import Call
-from .one_shot import attend_once
+from ...expr import trace
+from ...layouts import PageTable, integer_array, table_arrays
+from ..call import Call, find_device
+from . import plan_cache
+from .batch import Batch, DeviceBatch, make_batch
+from .plan import AttentionPlan
+from .spec import Options, Spec
 
-
-def view_arrays(
-    call: Call, arrays: Sequence[Any], q_ranks: Sequence[int], kv_rank: int | None, kv_dtype_stated: bool = False
-) -> list[Array]:
-    """q, k and v, checked as far as building a plan needs. With no `kv_rank`, k and v have q's.
-
-    Two float types among them are taken for a mistake, unless the caller has named the stored one.
-    """
-    q, k, v = (call.view(name, x) for name, x in zip("qkv", arrays, strict=True))
-    if q.ndim not in q_ranks:
-        raise call.error(f"expected q to have {' or '.join(map(str, q_ranks))} axes, got shape {q.shape}")
-    rank = kv_rank or q.ndim
-    if k.ndim != rank or k.shape[:-1] != v.shape[:-1] or k.shape[-1] != q.shape[-1] or k.dtype != v.dtype:
-        raise call.error(
-            f"expected k and v of one dtype with {rank} axes, alike but for the last, which for k is q's "
-            f"{q.shape[-1]}; got {k.dtype.name} {k.shape} and {v.dtype.name} {v.shape}"
-        )
-    if q.dtype in dtypes.FLOATS and k.dtype not in (q.dtype, *dtypes.QUANTIZED) and not kv_dtype_stated:
-        raise call.error(f"expected k and v to have q's dtype, {q.dtype.name}, or an 8-bit one; got {k.dtype.name}")
-    return [q, k, v]
-
-
-def dense_lengths(q: Array, k: Array, options: dict[str, Any]) -> tuple[Any, Any]:
-    """The lengths of the keys and of the queries."""
-    batch = q.shape[0] if q.ndim == 4 else 1
-    return [k.shape[-2 if str(options.get("layout")) == "HND" else -3]] * batch, [q.shape[-3]] * batch
+# Stands for the keys of `attention`, whose lengths are in their shape.
+DENSE: Any = ...
+_PLAN_ONLY = {"max_seqs", "max_q_tokens", "max_pages", "max_q_len", "dtype", "kv_dtype", "v_head_dim"}
+# A run takes these, so calls that differ in their values share a plan.
+_PER_RUN = ("k_scale", "v_scale", "sinks", "alibi_slopes")
 
 
 def attention(
     q: Any, k: Any, v: Any, *, out: Any = None, device: Any = None, stream: Any = None, **options: Any
 ) -> Any:
     """Attention over one sequence [T, H, D] or a batch [B, T, H, D]."""
-    call = Call("attention", device, stream, q, k, v)
-    views = view_arrays(call, (q, k, v), (3, 4), None)
-    return attend_once(call, (q, k, v), views, *dense_lengths(views[0], views[1], options), out, options)
+    return _attend("attention", (q, k, v), DENSE, None, out, device, stream, options)
 
 
 def ragged_attention(
@@ -67,8 +48,7 @@ def ragged_attention(
         return _listed_attention(op, (q, k, v), (q_lens, kv_lens), out, device, stream, options)
     if kv_lens is None or isinstance(kv_lens, PageTable):
         raise InvalidInput(f"{op}: expected kv_lens, the number of keys in each sequence, got {kv_lens!r}")
-    call = Call(op, device, stream, q, k, v)
-    return attend_once(call, (q, k, v), view_arrays(call, (q, k, v), (3,), 3), kv_lens, q_lens, out, options)
+    return _attend(op, (q, k, v), kv_lens, q_lens, out, device, stream, options)
 
 
 def paged_attention(
@@ -108,9 +88,8 @@ def cached_attention(
     op: str, q: Any, pages: Sequence[Array], table: PageTable, q_lens: Any, options: dict[str, Any]
 ) -> Any:
     """`paged_attention` for a cache, whose dtype is its own choice."""
-    call, arrays = Call(op, options.pop("device"), options.pop("stream", None), q), (q, *pages)
-    views = view_arrays(call, arrays, (3,), 4, kv_dtype_stated=True)
-    return attend_once(call, arrays, views, table, q_lens, options.pop("out", None), options)
+    out, device, stream = options.pop("out", None), options.pop("device"), options.pop("stream", None)
+    return _attend(op, (q, *pages), table, q_lens, out, device, stream, options, kv_dtype_stated=True)
 
 
 def _paged(
@@ -118,8 +97,86 @@ def _paged(
 ) -> Any:
     if not isinstance(table, PageTable):
         raise InvalidInput(f"{op}: expected a PageTable, got {type(table).__name__}")
-    call = Call(op, device, stream, *arrays, table.block_table, table.device_lengths)
-    return attend_once(call, arrays, view_arrays(call, arrays, (3,), 4), table, q_lens, out, options)
+    table.check_fresh(op)
+    return _attend(op, arrays, table, q_lens, out, device, stream, options)
+
+
+def _attend(
+    op: str,
+    arrays: Sequence[Any],
+    keys: Any,
+    q_lens: Any,
+    out: Any,
+    named_device: Any,
+    stream: Any,
+    given: dict[str, Any],
+    kv_dtype_stated: bool = False,
+) -> Any:
+    """Find or build the plan for this problem and batch, and run it."""
+    metadata = table_arrays(keys).values() if type(keys) is PageTable else () if keys is DENSE else (keys,)
+    device = find_device(op, named_device, (*arrays, *metadata, q_lens))
+    follows_q = stream is None and device.backend == "cuda"
+    handle = backends.kind_of(arrays[0]).stream(device) if follows_q else device.resolve_stream(stream, op)
+    if given.get("score_mod") is not None:
+        given["score_mod"] = trace(given["score_mod"])
+    forms = [(getattr(x, "shape", None) or object(), getattr(x, "dtype", None)) for x in arrays]
+    values = [(name, x is None if name in _PER_RUN else plan_cache.value_key(x)) for name, x in given.items()]
+    key = (op, device, handle, *forms, plan_cache.value_key(keys), plan_cache.value_key(q_lens), *values)
+    # A graph needs scratch that no later call shares, and a caller's workspace must not be held on to.
+    kept = given.get("workspace") is None and not device.is_capturing(handle)
+    plan = found = plan_cache.take(key) if kept else None
+    if plan is None:
+        call, kernel, workspace = (
+            Call(op, device, stream, *arrays),
+            given.pop("kernel", None),
+            given.pop("workspace", None),
+        )
+        problem = describe(call, arrays, keys, q_lens, given, kv_dtype_stated)
+        plan = AttentionPlan._for_call(call, *problem, kernel, workspace)
+    outs = result_arrays(op, out, plan._options)
+    results = plan._run((*arrays, *map(given.get, _PER_RUN)), outs, handle)
+    if kept:
+        plan_cache.put_back(key, plan, is_new=found is None)
+    return results
+
+
+def result_arrays(op: str, out: Any, options: Options) -> tuple[Any, ...]:
+    if not options.return_lse:
+        return (out,)
+    if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise InvalidInput(f"{op}: expected out to be a tuple of 2 arrays, got {type(out).__name__}")
+    return (None, None) if out is None else tuple(out)
+
+
+def describe(
+    call: Call, arrays: Sequence[Any], keys: Any, q_lens: Any, given: dict[str, Any], kv_dtype_stated: bool = False
+) -> tuple[Spec, Options, Batch | DeviceBatch]:
+    """The problem that a function's arguments pose.
+
+    Two float types among q, k and v are taken for a mistake, unless the caller has named the stored one.
+    """
+    q, k, v = (call.view(name, x) for name, x in zip("qkv", arrays, strict=True))
+    paged, q_ranks = isinstance(keys, PageTable), (3, 4) if keys is DENSE else (3,)
+    if q.ndim not in q_ranks:
+        raise call.error(f"expected q to have {' or '.join(map(str, q_ranks))} axes, got shape {q.shape}")
+    rank = 4 if paged else q.ndim
+    if k.ndim != rank or k.shape[:-1] != v.shape[:-1] or k.shape[-1] != q.shape[-1] or k.dtype != v.dtype:
+        raise call.error(
+            f"expected k and v of one dtype with {rank} axes, alike but for the last, which for k is q's "
+            f"{q.shape[-1]}; got {k.dtype.name} {k.shape} and {v.dtype.name} {v.shape}"
+        )
+    if q.dtype in dtypes.FLOATS and k.dtype not in (q.dtype, *dtypes.QUANTIZED) and not kv_dtype_stated:
+        raise call.error(f"expected k and v to have q's dtype, {q.dtype.name}, or an 8-bit one; got {k.dtype.name}")
+    if reserved := given.keys() & _PLAN_ONLY:
+        raise call.error(f"expected {min(reserved)} only on an AttentionPlan")
+    options = Options.parse(call.op, given)
+    tokens, kv_heads = k.shape[-3:-1] if options.layout == "NHD" else k.shape[-2:-4:-1]
+    shape = q.shape[-2], kv_heads, q.shape[-1], v.shape[-1]
+    spec = Spec.parse(call.op, options, *shape, q.dtype, k.dtype, keys.page_size if paged else 0)
+    if keys is DENSE:
+        count = q.shape[0] if q.ndim == 4 else 1
+        keys, q_lens = [tokens] * count, [q.shape[-3]] * count
+    return spec, options, make_batch(call.op, call.device, keys, q_lens, options, dense=q.ndim == 4, max_queries=len(q))
 
 
 def _listed_attention(

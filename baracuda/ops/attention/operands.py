@@ -8,9 +8,10 @@ import numpy as np
 
 from ... import dtypes
 from ...backends import Array
+from ..alignment import is_vectorizable
 from ..call import Call
 from ..overlap import apart_from
-from .batch import Batch
+from .batch import Batch, DeviceBatch
 from .spec import LARGEST, Options, Spec, finite_number
 
 
@@ -68,10 +69,7 @@ def _check_shape(call: Call, name: str, array: Array, wanted: tuple[int | str, .
 
 def _stored(call: Call, name: str, array: Array) -> Array:
     """K or V in place if every row is aligned to what the kernels load at once: 16 bytes, or 8 if the rows are."""
-    size = array.dtype.itemsize
-    unit = math.gcd(16, array.shape[-1] * size)
-    steps = [step * size for n, step in zip(array.shape[:-1], array.strides, strict=False) if n > 1]
-    aligned = array.strides[-1] == 1 and all(n >= 0 and n % unit == 0 for n in (array.address, *steps))
+    aligned = call.on_cpu or is_vectorizable(array, math.gcd(16 // array.dtype.itemsize, array.shape[-1]), min_stride=0)
     return call.input(name, array, layout="any" if aligned else "packed")
 
 
@@ -123,21 +121,24 @@ def gather_operands(
     call: Call,
     spec: Spec,
     options: Options,
-    batch: Batch,
-    most_queries: int | None,
+    batch: Batch | DeviceBatch,
+    max_queries: int | None,
     inputs: tuple[Any, ...],
     outs: tuple[Any, ...],
 ) -> Operands:
-    """With `most_queries`, q may have padding rows up to that many, and unpaged k and v may have spare tokens."""
+    """With `max_queries`, q may have padding rows up to that many, and unpaged k and v may have spare tokens."""
     q = call.view("q", inputs[0], (spec.dtype,))
     k, v = (call.view(name, x, (spec.kv_dtype,)) for name, x in zip("kv", inputs[1:3], strict=True))
     k_scale, v_scale, sinks, slopes = inputs[3:]
 
-    batches: tuple[int | str, ...] = (len(batch.q_lens),) if batch.dense else ()
-    padded = most_queries is not None or batch.dense
+    batches: tuple[int | str, ...] = (batch.num_seqs,) if batch.dense else ()
+    if isinstance(batch, DeviceBatch) and max_queries is None:
+        max_queries = batch.max_queries
+    padded = max_queries is not None or batch.dense
     _check_shape(call, "q", q, (*batches, "tokens" if padded else batch.total_queries, spec.heads, spec.head_dim))
-    if most_queries is not None and not batch.total_queries <= q.shape[0] <= most_queries:
-        raise call.error(f"expected q to have from {batch.total_queries} to {most_queries} rows, got {q.shape[0]}")
+    if max_queries is not None and not batch.total_queries <= q.shape[0] <= max_queries:
+        fewest = "" if batch.total_queries == max_queries else f"from {batch.total_queries} to "
+        raise call.error(f"expected q to have {fewest}{max_queries} rows, got {q.shape[0]}")
     tokens = spec.page_size or ("tokens" if padded else batch.pool_needed)
     middle = (tokens, spec.kv_heads) if options.layout == "NHD" else (spec.kv_heads, tokens)
     _check_shape(call, "k", k, (*(("pages",) if spec.page_size else batches), *middle, spec.head_dim))

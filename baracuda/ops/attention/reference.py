@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from baracuda.errors import InvalidInput
 from baracuda.expr import trace
-from baracuda.layouts import PageTable
+from baracuda.layouts import PageTable, lives_on_device, table_arrays
 
 __all__ = ["attention", "cascade_attention", "chunked_attention", "paged_attention", "ragged_attention"]
 
@@ -20,10 +20,10 @@ Floats = NDArray[np.floating[Any]]
 
 @dataclass(frozen=True)
 class Variant:
-    """The options that shape the scores. For one sequence, `mask` and the positions are that sequence's own."""
+    """The options that shape the scores. For one sequence, `causal`, `mask` and the positions are its own."""
 
     scale: float | None = None
-    causal: bool = False
+    causal: Any = False
     window_left: int | None = None
     window_right: int | None = None
     mask: Any = None
@@ -36,8 +36,10 @@ class Variant:
 
     def for_each(self, q_lens: Sequence[int], kv_lens: Sequence[int]) -> list[Variant]:
         masks = self.mask if isinstance(self.mask, list | tuple) else [self.mask] * len(q_lens)
-        parts = zip(masks, _positions(self.q_positions, q_lens), _positions(self.kv_positions, kv_lens), strict=True)
-        return [replace(self, mask=mask, q_positions=p, kv_positions=j) for mask, p, j in parts]
+        flags = np.broadcast_to(_real(False if self.causal is None else self.causal), len(q_lens))
+        positions = _positions(self.q_positions, q_lens), _positions(self.kv_positions, kv_lens)
+        parts = zip(flags, masks, *positions, strict=True)
+        return [replace(self, causal=bool(c), mask=mask, q_positions=p, kv_positions=j) for c, mask, p, j in parts]
 
     def positions(self, q_len: int, kv_len: int) -> tuple[NDArray[Any], NDArray[Any]]:
         p = np.arange(kv_len - q_len, kv_len) if self.q_positions is None else self.q_positions
@@ -85,11 +87,11 @@ def _attend(q: Floats, k: Floats, v: Floats, variant: Variant) -> tuple[Floats, 
     for head in range(q.shape[1]):
         score = np.where(visible, variant.scores(q[:, head], k[:, head // group], head), -np.inf)
         logits = np.column_stack([score, np.full(len(q), variant.sink(head))])
-        top = logits.max(axis=1, keepdims=True)
-        weights = np.exp(logits - np.where(top == -np.inf, 0, top))
-        total = np.maximum(weights.sum(axis=1, keepdims=True), 1)  # below 1 only where there is no key and no sink
-        out[:, head] = weights[:, :-1] / total @ v[:, head // group]
-        lse[:, head] = (top + np.log(total))[:, 0]
+        row_max = logits.max(axis=1, keepdims=True)
+        probs = np.exp(logits - np.where(row_max == -np.inf, 0, row_max))
+        row_sum = np.maximum(probs.sum(axis=1, keepdims=True), 1)  # below 1 only where there is no key and no sink
+        out[:, head] = probs[:, :-1] / row_sum @ v[:, head // group]
+        lse[:, head] = (row_max + np.log(row_sum))[:, 0]
     return out, lse
 
 
@@ -129,10 +131,13 @@ def _batch(q: Floats, q_lens: Any, ks: Sequence[Floats], vs: Sequence[Floats], w
     """Packed queries over each sequence's keys: (out, lse), packed alike."""
     for choice in ("batch_invariant", "device", "kernel"):  # how to compute, which the exact result does not depend on
         options.pop(choice, None)
-    qs = _split(q, q_lens)
+    # With lengths on the device, q may have rows after the last sequence.
+    padding = max(len(q) - int(_real(q_lens).sum()), 0) if lives_on_device(q_lens) else 0
+    qs = _split(q[: len(q) - padding], q_lens)
     variants = Variant(**options).for_each([len(x) for x in qs], [len(x) for x in ks])
     results = [_attend(*sequence) for sequence in zip(qs, ks, vs, variants, strict=True)]
-    outs, lses = zip((np.zeros((0, q.shape[1], width)), np.zeros((0, q.shape[1]))), *results, strict=True)
+    results.append((np.zeros((padding, q.shape[1], width)), np.full((padding, q.shape[1]), -np.inf)))
+    outs, lses = zip(*results, strict=True)
     return np.concatenate(outs), np.concatenate(lses)
 
 
@@ -179,6 +184,8 @@ def ragged_attention(
         q = np.concatenate([_real(x) for x in q])
         k, v = (np.concatenate([_real(x) for x in arrays], axis) for arrays in (k, v))
     k, v = _decoded(k, k_scale, layout), _decoded(v, v_scale, layout)
+    if lives_on_device(kv_lens):
+        k, v = (x[: int(_real(kv_lens).sum())] for x in (k, v))
     out, lse = _batch(_real(q), q_lens, _split(k, kv_lens), _split(v, kv_lens), v.shape[-1], **options)
     if listed:
         out, lse = _split(out, q_lens), _split(lse, q_lens)
@@ -200,8 +207,10 @@ def paged_attention(
 ) -> Any:
     """Packed queries over the pages that the table names; without `q_lens`, one query for each sequence."""
     if table.on_device:
-        ids, lengths = (_real(x).astype(np.int64) for x in (table.block_table, table.device_lengths))
-        table = PageTable.from_block_table(ids, lengths, table.page_size)
+        arrays = {name: _real(x).astype(np.int64) for name, x in table_arrays(table).items()}
+        table = (PageTable.from_csr if "indptr" in arrays else PageTable.from_block_table)(
+            **arrays, page_size=table.page_size
+        )
     k, v = _decoded(k_pages, k_scale, layout), _decoded(v_pages, v_scale, layout)
     places = []
     for first, length in zip(table.indptr[:-1], table.lengths, strict=True):

@@ -1,6 +1,6 @@
 """Attention's options, validated, and the part of a problem that kernels are compiled for."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,8 @@ class Options:
     """The `**options` of every attention call. Arrays stay as the caller gave them."""
 
     scale: float | None = None
-    causal: bool = False
+    # A bool, or one for each sequence.
+    causal: Any = False
     window_left: int = UNBOUNDED
     window_right: int = UNBOUNDED
     mask: Any = None
@@ -47,9 +48,7 @@ class Options:
             raise InvalidInput(f"{op}: expected options among {', '.join(_OPTION_NAMES)}; got {min(unknown)!r}")
         values = {name: value for name, value in given.items() if value is not None}
         for name in values.keys() & {"causal", "return_lse", "batch_invariant", "cascade"}:
-            if not isinstance(unwrapped(values[name]), int):
-                raise InvalidInput(f"{op}: expected {name} to be True or False, got {values[name]!r}")
-            values[name] = bool(values[name])
+            values[name] = switch(op, name, values[name])
         for name in values.keys() & {"window_left", "window_right"}:
             width = whole_number(op, name, values[name], -1)
             values[name] = UNBOUNDED if width == -1 else min(width, UNBOUNDED)
@@ -69,28 +68,25 @@ class Options:
         return cls(**values)
 
     @property
-    def settings(self) -> tuple[Any, ...]:
-        """The values that hold for every batch and are not part of a Spec."""
-        numbers = self.scale, self.window_left, self.window_right, self.soft_cap
-        return (*numbers, self.causal, self.layout, self.batch_invariant, self.cascade)
-
-    def without_arrays(self) -> "Options":
-        """For a runner that outlives its call. Positions leave a mark, since they change what a window bounds."""
-        cleared: Any = dict.fromkeys(("mask", "kv_positions", "alibi_slopes", "sinks", "k_scale", "v_scale", "levels"))
-        return replace(self, q_positions=() if self.has_positions else None, **cleared)
-
-    @property
     def has_positions(self) -> bool:
         return self.q_positions is not None or self.kv_positions is not None
 
     @property
     def reach(self) -> tuple[int, int]:
-        """How far a query sees to its left and right by index. Windows over explicit positions bound neither."""
-        left, right = (UNBOUNDED, UNBOUNDED) if self.has_positions else (self.window_left, self.window_right)
-        return left, 0 if self.causal else right
+        """How far the window lets a query see to its left and right by index. Explicit positions bound neither."""
+        return (UNBOUNDED, UNBOUNDED) if self.has_positions else (self.window_left, self.window_right)
 
 
 _OPTION_NAMES = [field.name for field in fields(Options)]
+
+
+def switch(op: str, name: str, value: Any) -> Any:
+    """A bool. `causal` may also be an array or a list, which the batch checks."""
+    if name == "causal" and (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+        return value
+    if not isinstance(unwrapped(value), int):
+        raise InvalidInput(f"{op}: expected {name} to be True or False, got {value!r}")
+    return bool(value)
 
 
 def finite_number(op: str, name: str, value: Any) -> float:
@@ -170,6 +166,11 @@ class Spec:
     def changes_scores(self) -> bool:
         """Whether each score needs more than the one scale that all share."""
         return self.soft_cap or self.alibi or self.score_mod is not None or self.k_token_scales is not None
+
+    @property
+    def words_per_key(self) -> int:
+        """The scales and the position that a key brings besides its rows."""
+        return (self.k_token_scales is not None) + (self.v_token_scales is not None) + self.positions
 
     def check(self, op: str) -> None:
         if self.dtype not in dtypes.FLOATS:

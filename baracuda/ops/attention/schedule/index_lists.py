@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ... import dtypes
-from ...backends import Array, Device
-from ...kernel import Buffer, Kernel, Scalar
-from ..call import Call
-from .batch import Batch
-from .spec import MAX_LENGTH
-from .work import HEADER, Writer
+from .... import dtypes
+from ....arithmetic import ceil_div
+from ....backends import Array, Device
+from ....kernel import Buffer, Kernel, Scalar
+from ...call import Call
+from ..batch import IndexList
+from ..spec import MAX_LENGTH
+from ..work_list import HEADER, LISTS, Writer
 
-_LISTS = ("pages", "lengths", "q_positions", "kv_positions")
 _THREADS = 256
 
 
 @functools.cache
-def _copy_kernel(dtype: dtypes.DType) -> Kernel:
+def copy_kernel(dtype: dtypes.DType) -> Kernel:
     indices = ("count", "width", "row_stride", "column_stride", "offset_at", "fingerprint_at")
     arguments: list[Buffer | Scalar] = [
         Buffer("source", dtype),
@@ -27,7 +27,7 @@ def _copy_kernel(dtype: dtypes.DType) -> Kernel:
         *(Scalar(name, "index") for name in indices),
         Scalar("fingerprint"),
     ]
-    return Kernel("attention/copy_list", arguments, threads=_THREADS, wide=dtype == dtypes.I64, most=MAX_LENGTH)
+    return Kernel("attention/copy_list", arguments, threads=_THREADS, wide=dtype == dtypes.I64, max_length=MAX_LENGTH)
 
 
 class CopiedList(NamedTuple):
@@ -37,25 +37,21 @@ class CopiedList(NamedTuple):
     array: Array
 
     @property
-    def kernel(self) -> Kernel:
-        return _copy_kernel(self.array.dtype)
-
-    @property
     def fingerprint(self) -> int:
         return hash(self.array.key) % MAX_LENGTH + 1
 
     def record(self, call: Call, work: Array) -> None:
         array = self.array
         call.launch(
-            self.kernel,
-            -(-array.size // _THREADS),
+            copy_kernel(array.dtype),
+            ceil_div(array.size, _THREADS),
             source=array,
             work=work,
             count=array.size,
             width=array.shape[-1],
             row_stride=array.strides[0],
             column_stride=array.strides[-1],
-            offset_at=HEADER[_LISTS[self.place]],
+            offset_at=HEADER[LISTS[self.place]],
             fingerprint_at=HEADER["fingerprints"] + self.place,
             fingerprint=self.fingerprint,
         )
@@ -70,28 +66,33 @@ class IndexLists:
     # The rest are copied into the work list by each run.
     copied: tuple[CopiedList, ...]
 
+    @property
+    def kernels(self) -> set[Kernel]:
+        """Those that any arrays of these types could need."""
+        return {copy_kernel(array.dtype) for _, array in (*self.in_place, *self.copied)}
+
     def point(self, words: dtypes.HostArray, work: Array) -> None:
         for at, array in self.in_place:
             words[at : at + 2] = np.array([(array.address - work.address) // 4], np.int64).view(np.int32)
 
 
-def add_index_lists(writer: Writer, batch: Batch, device: Device) -> IndexLists:
+def add_index_lists(writer: Writer, device: Device, **lists: IndexList | None) -> IndexLists:
     in_place, copied = [], []
-    lists = (batch.pages, batch.device_lengths, batch.q_positions, batch.kv_positions)
-    for place, (name, values) in enumerate(zip(_LISTS, lists, strict=True)):
+    for name, values in lists.items():
+        if isinstance(values, np.ndarray):
+            writer.header[HEADER[name] : HEADER[name] + 3] = writer.add(values), 0, 1
+    for name, values in lists.items():
         at = HEADER[name]
-        if values is None:
-            continue
         if not isinstance(values, Array):
-            writer.header[at : at + 3] = writer.add(values), 0, 1
-        elif device.backend == "cuda" and (stride := _flat_stride(values)):
+            continue
+        if device.backend == "cuda" and (stride := _flat_stride(values)):
             wide = values.dtype == dtypes.I64
             writer.header[at + 2 : at + 4] = stride * (2 if wide else 1), wide
             in_place.append((at, values))
         else:
-            writer.header[at : at + 3] = writer.add(np.zeros(values.size, np.int32)), 0, 1
-            copied.append(CopiedList(place, values))
-            writer.header[HEADER["fingerprints"] + place] = copied[-1].fingerprint
+            writer.header[at : at + 3] = writer.reserve(values.size), 0, 1
+            copied.append(CopiedList(LISTS.index(name), values))
+            writer.header[HEADER["fingerprints"] + copied[-1].place] = copied[-1].fingerprint
     return IndexLists(tuple(in_place), tuple(copied))
 
 

@@ -1,43 +1,64 @@
-"""What the planner knows of a kernel family, and the argument list that all families share."""
+"""What the rest of attention knows of a kernel, and the argument list that all kernels share."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from ... import dtypes
-from ...backends import Argument
-from ...kernel import Buffer, Kernel, Scalar
-from . import work
-from .spec import Spec
+from .... import dtypes
+from ....backends import Argument, Limits
+from ....kernel import Buffer, Kernel, Scalar
+from .. import work_list
+from ..spec import MAX_LENGTH, Spec
+
+Values = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Family:
-    """A kernel that attends one tile of query rows to one range of keys. Row r is token r // heads, head r % heads."""
+    """A kernel with its tile sizes. Row r of a tile is token r // heads and head r % heads."""
 
     name: str
     kernel: Kernel
     rows: int
     # The query heads in a tile, which all read one KV head.
     heads: int
-    # The keys in one step of the main loop: 16, 32, 64 or 128.
+    # The keys in a key tile: 16, 32, 64 or 128.
     keys: int
-    # Blocks for each work item: query heads / `heads`, times the parts that V's columns are cut into.
-    blocks_an_item: int
+    # Query heads / `heads`, times the parts that V's columns are cut into.
+    blocks_per_item: int
     # Blocks that the device runs side by side.
     resident: int
-    # A split is worth its merge only with this many steps in it.
-    least_span: int
-    # The most steps that one block may take.
-    most_span: int = 1 << 30
-    # How many blocks draw the whole rate of the memory, where that is known.
+    # A split is worth its merge only with this many key tiles in it.
+    min_span: int
+    # The most key tiles that one block may take.
+    max_span: int = MAX_LENGTH
+    # How many blocks reach the memory's whole bandwidth, where that is known.
     saturating: int | None = None
     matrix_bound: bool = False
-    # Whether `resident` blocks stay and draw work from a counter.
+    # Whether `resident` blocks stay and take work tiles from a counter.
     persistent: bool = False
+    # With this, blocks loop over the work tiles, so a grid sized for capacities need be no larger.
+    max_grid: int | None = None
+    # The arguments that this kernel alone takes, from those that all take.
+    own_values: Callable[[Values], Values] = lambda values: {}
 
     @property
     def tokens(self) -> int:
         return self.rows // self.heads
+
+    def grid(self, blocks: int, exact: bool) -> int:
+        if self.persistent:
+            return min(blocks, self.resident)
+        return blocks if exact or self.max_grid is None else min(blocks, self.max_grid)
+
+
+class AttentionKernel(NamedTuple):
+    """An entry of the list from which kernels are chosen. `families` gives its tiles that fit, fewest rows first."""
+
+    name: str
+    backend: str
+    families: Callable[[Spec, Limits], Iterable[Family]]
+    why_not: Callable[[Spec, Limits], str | None] = lambda spec, limits: None
 
 
 def heads_in_tile(group: int, rows: int) -> int:
@@ -72,12 +93,12 @@ def arguments(spec: Spec, **words: str) -> list[Argument]:
         *_strides("v", "page", "token", "head"),
         # Pages in k and v, or their tokens when they are not paged.
         Scalar("pool_size"),
-        # The family's place in the header, and the blocks' worth of its work that this launch covers.
-        *map(Scalar, ("family", "first_work", "work_limit")),
+        # The family's place in the header, and the work tiles that this launch covers.
+        *map(Scalar, ("family", "first_tile", "tile_limit")),
         # Whether this is the op's first launch, which must wait for the work before it.
         Scalar("leads"),
         # How far a query sees by index, and by explicit position.
-        *map(Scalar, ("reach_left", "reach_right", "window_left", "window_right")),
+        *map(Scalar, ("reach_left", "window_left", "window_right")),
         *(Scalar(name, "f32") for name in ("scale", "v_scale", "soft_cap")),
     ]
     for name in ("sinks", "slopes", "k_head_scales", "v_head_scales"):
@@ -94,4 +115,4 @@ def merge_arguments(spec: Spec, **words: str) -> list[Argument]:
 
 def constants(spec: Spec) -> dict[str, Any]:
     """What every attention template sees."""
-    return {"spec": spec, "HEADER": work.HEADER, "ITEM_FIELDS": work.ITEM_FIELDS, "partial_row": work.partial_row(spec)}
+    return {"spec": spec, "partial_row": work_list.partial_row(spec), **work_list.LAYOUT}

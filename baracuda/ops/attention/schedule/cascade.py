@@ -4,13 +4,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...dtypes import HostArray
-from ...errors import InvalidInput
-from ...layouts import PageTable, integer_array, whole_number
+from ....arithmetic import ceil_div
+from ....backends import HOST, Device
+from ....dtypes import HostArray
+from ....errors import InvalidInput
+from ....layouts import PageTable, integer_array, whole_number
+from ..batch import Batch, DeviceBatch
+from ..spec import Options, Spec
 
 # A level costs its sequences a partial result each, so it must be this long and save this many key reads.
-_LEAST_KEYS = 128
-_LEAST_SAVED = 1024
+_MIN_KEYS = 128
+_MIN_SAVED = 1024
 
 
 class Prefix(NamedTuple):
@@ -21,7 +25,28 @@ class Prefix(NamedTuple):
     end: int
 
 
-def find_prefixes(table: PageTable, candidates: HostArray) -> list[Prefix]:
+def shared_prefixes(op: str, device: Device, spec: Spec, options: Options, batch: Batch | DeviceBatch) -> list[Prefix]:
+    if not options.cascade:
+        return []
+    table = batch.table
+    # The cpu shares no work, so it has no need to see the pages.
+    if table is not None and table.on_device and device is HOST:
+        return []
+    if table is None or table.on_device:
+        raise InvalidInput(f"{op}: expected a PageTable on the host for cascade, got {table or 'none'}")
+    stated = None if options.levels is None else _stated_prefixes(op, table, options.levels)
+    # Masks, key positions and causal flags belong to single sequences, so with them no work can be shared.
+    separate = batch.masks is not None or batch.kv_positions is not None or not isinstance(batch.causal, bool)
+    if separate or options.batch_invariant or isinstance(batch, DeviceBatch):
+        return []
+    if stated is not None:
+        return stated
+    # A sequence whose own queries fill large tiles has nothing to gain.
+    few = (batch.q_lens > 0) & (batch.q_lens * spec.group <= max(64, spec.group))
+    return _find_prefixes(table, np.flatnonzero(few))
+
+
+def _find_prefixes(table: PageTable, candidates: HostArray) -> list[Prefix]:
     """Walk the trie of the candidates' full pages. A level too small to pay is left to the levels below it."""
     full_pages, first, ids = table.lengths // table.page_size, table.indptr[:-1], table.indices
     found = []
@@ -36,7 +61,7 @@ def find_prefixes(table: PageTable, candidates: HostArray) -> list[Prefix]:
             group = seqs[next_page == page]
             shared = depth + _common_pages(ids, first[group] + depth, int(full_pages[group].min()) - depth)
             end = shared * table.page_size
-            pays = end - covered >= _LEAST_KEYS and (end - covered) * (len(group) - 1) >= _LEAST_SAVED
+            pays = end - covered >= _MIN_KEYS and (end - covered) * (len(group) - 1) >= _MIN_SAVED
             if pays:
                 found.append(Prefix(group, covered, end))
             stack.append((group, shared, end if pays else covered))
@@ -49,7 +74,7 @@ def _common_pages(ids: HostArray, starts: HostArray, limit: int) -> int:
     return int(differs.argmax()) if differs.any() else limit
 
 
-def stated_prefixes(op: str, table: PageTable, levels: Any) -> list[Prefix]:
+def _stated_prefixes(op: str, table: PageTable, levels: Any) -> list[Prefix]:
     """`levels` holds (sequences, shared tokens) pairs. A longer one's sequences lie within one shorter one's."""
     try:
         pairs = [(seqs, tokens) for seqs, tokens in levels]
@@ -60,7 +85,7 @@ def stated_prefixes(op: str, table: PageTable, levels: Any) -> list[Prefix]:
     for seqs, end in sorted(stated, key=lambda level: level[1]):
         if not len(seqs) or seqs.min() < 0 or seqs.max() >= len(table) or len(np.unique(seqs)) < len(seqs):
             raise InvalidInput(f"{op}: expected a level of distinct sequences below {len(table)}, got {seqs.tolist()}")
-        pages = -(-end // table.page_size)
+        pages = ceil_div(end, table.page_size)
         if table.lengths[seqs].min() < end or (
             pages and _common_pages(table.indices, table.indptr[seqs], pages) < pages
         ):

@@ -2,28 +2,27 @@
 
 import functools
 import itertools
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from ... import dtypes
-from ...backends import HOST, Array, Device, Limits, packed_strides
-from ...layouts import PageTable
-from ..call import Call
-from . import host, launch
-from .batch import Batch, make_batch
-from .cutting import Pace, block_steps
-from .family import Family
-from .index_lists import add_index_lists
-from .launch import KernelSet
-from .operands import Operands, Scale
-from .passes import MERGE, Pass, record_passes
-from .schedule import schedule
-from .spec import Options, Spec
-from .work import HEADER, Writer, partial_row, slot_bytes
+from .... import dtypes
+from ....arithmetic import ceil_div
+from ....backends import HOST, Array, Device, Limits, packed_strides
+from ....layouts import PageTable
+from ...call import Call
+from .. import host, launch
+from ..batch import Batch, make_batch
+from ..kernels import KernelSet
+from ..kernels.family import Family
+from ..launch import MERGE, Pass
+from ..operands import Operands, Scale
+from ..schedule.on_host import schedule_on_host
+from ..spec import Options, Spec
+from ..work_list import Writer, partial_bytes, partial_row
 
 _OP = "calibration"
 # A probe grows until it lasts this long, or its arrays reach this size.
@@ -39,11 +38,23 @@ _SLOWEST_SOFTWARE_RATE = 1e6
 _Probe = Callable[[int], tuple[Callable[[], None], int]]
 
 
+class Pace(NamedTuple):
+    """Milliseconds on a full device: for one key tile of one block of each family, and for merging a partial result."""
+
+    key_tile_ms: Sequence[float]
+    partial_ms: float
+
+
+def block_costs(spans: dtypes.HostArray) -> dtypes.HostArray:
+    """In key tiles. Loading a block's queries and storing its result count as one more."""
+    return spans + 1
+
+
 def slowest_ms(spec: Spec, families: Sequence[Family], spans: Sequence[dtypes.HostArray], limits: Limits) -> float:
     """A bound on the time of this work that takes no measurement."""
     scores = sum(
-        int(block_steps(steps).sum()) * family.blocks_an_item * family.rows * family.keys
-        for family, steps in zip(families, spans, strict=True)
+        int(block_costs(family_spans).sum()) * family.blocks_per_item * family.rows * family.keys
+        for family, family_spans in zip(families, spans, strict=True)
     )
     rate = _SLOWEST_SOFTWARE_RATE if limits.software else _SLOWEST_RATE
     return 2 * scores * (spec.head_dim + spec.v_head_dim) / rate
@@ -52,8 +63,8 @@ def slowest_ms(spec: Spec, families: Sequence[Family], spans: Sequence[dtypes.Ho
 def measure_pace(device: Device, spec: Spec, kernels: KernelSet, blocks: Sequence[int]) -> Pace:
     """Families with no `blocks` are not measured."""
     alone = [replace(kernels, families=(family,)) for family in kernels.families]
-    step_ms = [_step_ms(device, spec, one) if used else 0.0 for one, used in zip(alone, blocks, strict=True)]
-    return Pace(step_ms, _slot_ms(device, spec, alone[0]))
+    key_tile_ms = [_key_tile_ms(device, spec, one) if used else 0.0 for one, used in zip(alone, blocks, strict=True)]
+    return Pace(key_tile_ms, _partial_ms(device, spec, alone[0]))
 
 
 @functools.cache
@@ -75,33 +86,32 @@ def host_score_ms(spec: Spec) -> float:
 
 
 @functools.cache
-def _step_ms(device: Device, spec: Spec, kernels: KernelSet) -> float:
+def _key_tile_ms(device: Device, spec: Spec, kernels: KernelSet) -> float:
     (family,) = kernels.families
-    seqs = -(-_WAVES * family.resident // family.blocks_an_item)
+    seqs = ceil_div(_WAVES * family.resident, family.blocks_per_item)
 
     def probe(size: int) -> tuple[Callable[[], None], int]:
         keys = 2 * size * family.keys
         batch = _batch(device, spec, seqs, family.tokens, keys)
-        planned = schedule(spec, _options(spec), [replace(family, least_span=2 * size)], batch)
-        add_index_lists(planned.writer, batch, device)
-        operands, whole = _operands(device, spec, batch.total_queries, keys), Pass(0, 0, planned.extent.blocks[0])
-        run = _prepare(device, spec, kernels, planned.writer, operands, planned.extent.slots, whole)
-        return run, int(block_steps(planned.spans[0]).sum()) * family.blocks_an_item
+        schedule = schedule_on_host(device, spec, _options(spec), [replace(family, min_span=2 * size)], batch)
+        operands, whole = _operands(device, spec, batch.total_queries, keys), Pass(0, 0, schedule.extent.blocks[0])
+        run = _prepare(device, spec, kernels, schedule.writer, operands, schedule.extent.partials, whole)
+        return run, int(block_costs(schedule.spans[0]).sum()) * family.blocks_per_item
 
     key_bytes = spec.kv_heads * max(spec.head_dim, spec.v_head_dim) * spec.kv_dtype.itemsize
-    return _unit_ms(device, probe, min(_PROBE_BYTES // (2 * family.keys * key_bytes), family.most_span // 2))
+    return _unit_ms(device, probe, min(_PROBE_BYTES // (2 * family.keys * key_bytes), family.max_span // 2))
 
 
 @functools.cache
-def _slot_ms(device: Device, spec: Spec, kernels: KernelSet) -> float:
+def _partial_ms(device: Device, spec: Spec, kernels: KernelSet) -> float:
     def probe(size: int) -> tuple[Callable[[], None], int]:
-        rows, writer = 16 * size, Writer()
+        rows, writer = 16 * size, Writer(0)
         merges = np.arange(rows, dtype=np.int32)[:, None] * [1, _MERGE_WAYS, 0, 0] + [0, 0, _MERGE_WAYS, 0]
-        writer.header[[HEADER["merges"], HEADER["merge_count"]]] = writer.add(merges), rows
-        slots, operands = rows * _MERGE_WAYS, _operands(device, spec, rows, 1)
-        return _prepare(device, spec, kernels, writer, operands, slots, Pass(MERGE, 0, rows)), slots
+        writer.set(merges=writer.add(merges), merge_count=rows)
+        partials, operands = rows * _MERGE_WAYS, _operands(device, spec, rows, 1)
+        return _prepare(device, spec, kernels, writer, operands, partials, Pass(MERGE, 0, rows)), partials
 
-    return _unit_ms(device, probe, _PROBE_BYTES // (16 * _MERGE_WAYS * slot_bytes(spec)))
+    return _unit_ms(device, probe, _PROBE_BYTES // (16 * _MERGE_WAYS * partial_bytes(spec)))
 
 
 def _unit_ms(device: Device, probe: _Probe, largest: int) -> float:
@@ -130,7 +140,8 @@ def _options(spec: Spec) -> Options:
 def _batch(device: Device, spec: Spec, seqs: int, queries: int, keys: int) -> Batch:
     """Sequences that all read the same keys."""
     table = PageTable([np.arange(keys)] * seqs, [keys] * seqs, spec.page_size) if spec.page_size else [keys] * seqs
-    batch = make_batch(_OP, device, table, [queries] * seqs)
+    batch = make_batch(_OP, device, table, [queries] * seqs, Options())
+    assert isinstance(batch, Batch)
     return batch if spec.page_size else replace(batch, kv_starts=np.zeros_like(batch.kv_starts))
 
 
@@ -139,7 +150,7 @@ def _operands(device: Device, spec: Spec, queries: int, keys: int) -> Operands:
         """The same zeros for every token."""
         return device.zeros(shape[2:], dtype).strided(shape, (0, 0, *packed_strides(shape[2:])))
 
-    pool = (math.ceil(keys / spec.page_size), spec.page_size) if spec.page_size else (1, keys)
+    pool = (ceil_div(keys, spec.page_size), spec.page_size) if spec.page_size else (1, keys)
     k_scale, v_scale = (
         Scale(tokens=None if dtype is None else device.zeros((*pool, spec.kv_heads), dtype))
         for dtype in (spec.k_token_scales, spec.v_token_scales)
@@ -159,11 +170,11 @@ def _operands(device: Device, spec: Spec, queries: int, keys: int) -> Operands:
 
 
 def _prepare(
-    device: Device, spec: Spec, kernels: KernelSet, writer: Writer, operands: Operands, slots: int, only: Pass
+    device: Device, spec: Spec, kernels: KernelSet, writer: Writer, operands: Operands, partials: int, only: Pass
 ) -> Callable[[], None]:
-    call, partials = Call(_OP, device, None), device.zeros((slots, spec.heads, partial_row(spec)))
-    values = launch.shared_values(spec, _options(spec), operands, device.upload(writer.words()), partials)
-    record_passes(call, spec, kernels, [only], values, exact=True)
+    call, scratch = Call(_OP, device, None), device.zeros((partials, spec.heads, partial_row(spec)))
+    values = launch.shared_values(spec, _options(spec), operands, device.upload(writer.words()), scratch)
+    launch.record_passes(call, spec, kernels, [only], values)
 
     def run() -> None:
         call.finish()
