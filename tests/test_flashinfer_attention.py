@@ -249,6 +249,78 @@ def test_a_captured_run_follows_later_plans(cuda):
     assert_close(got, base_two(want), TOLERANCE)
 
 
+def on_device(device, place, arrays):
+    """Index arrays that planning has no need to read back."""
+    return [x.to(place) if place == "cuda" else device.array(x.cpu().numpy()) for x in map(torch.as_tensor, arrays)]
+
+
+@pytest.fixture
+def read_back(monkeypatch):
+    """The arrays whose values the shim has asked for."""
+    asked, on_host = [], shim._conventions.on_host
+    for module in (shim._conventions, shim._wrapper, shim.prefill):
+        monkeypatch.setattr(module, "on_host", lambda values: (asked.append(values), on_host(values))[1])
+    return asked
+
+
+def test_decode_follows_growing_and_shrinking_tables_on_the_device(device, place, read_back):
+    x = inputs(place)
+    wrapper = shim.BatchDecodeWithPagedKVCacheWrapper(x.workspace)
+    first = partial(wrapper.plan, q_data_type="bfloat16")
+    for plan, csr in [
+        (first, ([0, 1], [4], [7])),
+        (partial(shim.fast_decode_plan, wrapper), ([0, 3, 3, 6], [5, 2, 7, 0, 3, 6], [5, 0, 3])),
+        (first, ([0, 1, 3], [1, 0, 2], [16, 1])),
+    ]:
+        plan(*on_device(device, place, csr), HEADS, KV_HEADS, DIM, PAGE)
+        q, table = x.q[: len(csr[2])], bc.PageTable.from_csr(*csr, PAGE)
+        assert_close(wrapper.run(q, x.cache), reference("paged_attention", q, *x.cache.unbind(1), table), TOLERANCE)
+    assert not read_back
+    with pytest.raises(bc.InvalidInput, match="planned 2 rows"):
+        wrapper.run(x.q[:3], x.cache)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)  # A software adapter is slow to compile these.
+def test_prefill_leaves_page_ids_on_the_device(device, place, read_back, masked):
+    x = inputs(place)
+    wrapper, csr = shim.BatchPrefillWithPagedKVCacheWrapper(x.workspace), on_device(device, place, x.csr)
+    causal = np.concatenate([np.tri(q, k, k - q, bool).ravel() for q, k in zip(Q_LENS, KV_LENS, strict=True)])
+    options = {"custom_mask": torch.tensor(causal, device=place)} if masked else {"causal": True}
+    wrapper.plan(x.qo_indptr, *csr, HEADS, KV_HEADS, DIM, PAGE, q_data_type="bfloat16", **options)
+    want = reference("paged_attention", x.q, *x.cache.unbind(1), TABLE, Q_LENS, causal=True)
+    assert_close(wrapper.run(x.q, x.cache), want, TOLERANCE)
+    assert read_back and not any(asked is csr[1] for asked in read_back)
+
+
+@needs_cuda
+def test_a_captured_run_follows_fast_plans_that_never_wait(cuda):
+    x = inputs("cuda")
+    buffers = x.ints([0, 1, 7, 8]), x.ints(range(8)), x.ints([1, 9, 16])
+    wrapper = shim.CUDAGraphBatchDecodeWithPagedKVCacheWrapper(x.workspace, *buffers)
+    wrapper.plan(*buffers, HEADS, KV_HEADS, DIM, PAGE, q_data_type=torch.bfloat16)
+    graph, got = captured(lambda: wrapper.run(x.q[:3], x.cache))
+    filled = [buffer[: len(values)].copy_(values) for buffer, values in zip(buffers, x.csr, strict=True)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        shim.fast_decode_plan(wrapper, *filled, HEADS, KV_HEADS, DIM, PAGE)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph.replay()
+    assert_close(got, reference("paged_attention", x.q[:3], *x.cache.unbind(1), TABLE), TOLERANCE)
+
+
+@needs_cuda
+def test_the_caller_may_overwrite_what_it_planned_with(cuda):
+    x = inputs("cuda")
+    wrapper = shim.BatchDecodeWithPagedKVCacheWrapper(x.workspace)
+    wrapper.plan(*x.csr, HEADS, KV_HEADS, DIM, PAGE, q_data_type=torch.bfloat16)
+    for index in x.csr:
+        index.zero_()
+    want = reference("paged_attention", x.q[:3], *x.cache.unbind(1), TABLE)
+    assert_close(wrapper.run(x.q[:3], x.cache), want, TOLERANCE)
+
+
 @pytest.fixture
 def x(monkeypatch):
     monkeypatch.setenv("BARACUDA_DEVICE", "cpu")

@@ -8,6 +8,7 @@ from .cascade import MultiLevelCascadeAttentionWrapper, merge_state, merge_state
 from .decode import (
     BatchDecodeWithPagedKVCacheWrapper,
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
+    fast_decode_plan,
     single_decode_with_kv_cache,
 )
 from .page import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
@@ -43,6 +44,7 @@ __all__ = [
     "VariableBlockSparseAttentionWrapper",
     "append_paged_kv_cache",
     "chain_speculative_sampling",
+    "fast_decode_plan",
     "get_batch_indices_positions",
     "get_seq_lens",
     "merge_state",

@@ -47,8 +47,15 @@ def output_dtype(op: str, name: str, wanted: Any, q_dtype: Any) -> torch.dtype |
 
 
 def on_host(values: Any) -> Any:
-    """Planning reads its index tensors back, as FlashInfer's does."""
+    """Reads an array back, and so waits for the device."""
+    if isinstance(values, bc.Array):
+        return values.numpy()
     return values.cpu().numpy() if isinstance(values, Tensor) else values
+
+
+def snapshot(values: Any) -> Any:
+    """A table on the device is read at each run, but what `plan` was given is the caller's to overwrite."""
+    return values.clone() if isinstance(values, Tensor) and values.is_cuda else values
 
 
 def lengths(op: str, name: str, indptr: Any, from_zero: bool = True) -> HostArray:
@@ -60,8 +67,10 @@ def lengths(op: str, name: str, indptr: Any, from_zero: bool = True) -> HostArra
     return steps
 
 
-def page_table(indptr: Any, indices: Any, last_page_len: Any, page_size: int) -> bc.PageTable:
-    return bc.PageTable.from_csr(on_host(indptr), on_host(indices), on_host(last_page_len), page_size)
+def paged_lengths(op: str, indptr: Any, last_page_len: Any, page_size: int) -> HostArray:
+    """From host arrays."""
+    pages, last = lengths(op, "indptr", indptr, from_zero=False), integer_array(op, "last_page_len", last_page_len)
+    return np.where(pages > 0, (pages - 1) * page_size + last, 0)
 
 
 def split_cache(op: str, cache: Any, kv_layout: str) -> tuple[Tensor, Tensor]:

@@ -61,6 +61,16 @@ class Wrapper:
             raise bc.InvalidInput(f"{self._op}: expected the index buffers, which use_cuda_graph=True needs")
         self._capacities = {"max_seqs": len(indptr) - 1} | ({} if indices is None else {"max_pages": len(indices)})
 
+    def _room(self, table: bc.PageTable, q_lens: Any, indices: Any) -> dict[str, int]:
+        """A table on the device needs capacities. With no buffers to state them, they double as batches grow."""
+        if self.is_cuda_graph_enabled or not table.on_device:
+            return {}
+        needed = {"max_seqs": len(table), "max_q_tokens": max(int(q_lens.sum()), len(table)), "max_pages": len(indices)}
+        return {
+            name: max(1 << max(count - 1, 0).bit_length(), self._configuration.get(name, 0))
+            for name, count in needed.items()
+        }
+
     def _check_lengths(self, name: str, stated: Any, planned: Any) -> None:
         if stated is not None and not np.array_equal(np.ravel(on_host(stated)), planned):
             raise bc.Unsupported(f"{self._op}: {name} that differ from the lengths in the indptr are not supported")
@@ -69,7 +79,9 @@ class Wrapper:
         dtype, stored = dtypes.resolve(configuration["dtype"], self._op), configuration["kv_dtype"]
         configuration |= {"dtype": dtype, "kv_dtype": dtypes.resolve(dtype if stored is None else stored, self._op)}
         described = configuration | {"page_size": getattr(keys, "page_size", None), "custom_mask": masks is not None}
-        if self._plan is not None and described == self._configuration:
+        # Capacities also fix the room for masks, which nothing bounds outside a graph.
+        may_outgrow = masks is not None and "max_pages" in described
+        if self._plan is not None and described == self._configuration and not may_outgrow:
             for plan in (self._plan, *self._variants.values()):
                 plan.update(keys, q_lens, masks)
             self._batch, self._out_dtype = (keys, q_lens, masks), out_dtype
@@ -125,6 +137,8 @@ class Wrapper:
     ) -> Any:
         if self._plan is None:
             raise bc.InvalidInput(f"{self._op}: expected plan() before run()")
+        if "max_q_tokens" in self._configuration and len(q) != (rows := self._batch[1].sum()):
+            raise bc.InvalidInput(f"{self._op}: expected q to have the planned {rows} rows, got {len(q)}")
         dtype, shape = self._out_dtype, (*q.shape[:-1], v.shape[-1])
         if dtype and out is not None and (out.dtype, out.shape) != (dtype, shape):
             given = f"{out.dtype} of shape {list(out.shape)}"

@@ -8,7 +8,7 @@ from torch import Tensor
 import baracuda as bc
 
 from ...layouts import whole_number
-from ._conventions import output_dtype, page_table, refuse, score_options, score_scale, single_attention
+from ._conventions import output_dtype, refuse, score_options, score_scale, single_attention, snapshot
 from ._deprecated import DecodeForward
 
 
@@ -89,13 +89,13 @@ class BatchDecodeWithPagedKVCacheWrapper(DecodeForward):
     ) -> None:
         op, dtype = self._op, q_data_type or data_type or "float16"
         refuse(op, **lacking)
-        queries = whole_number(op, "q_len_per_req", q_len_per_req, 1)
-        table = page_table(indptr, indices, last_page_len, page_size)
-        self._check_lengths("seq_lens", seq_lens, table.lengths)
-        self._adopt(
+        table = bc.PageTable.from_csr(snapshot(indptr), snapshot(indices), snapshot(last_page_len), page_size)
+        if not table.on_device:
+            self._check_lengths("seq_lens", seq_lens, table.lengths)
+        self._plan_decode(
             table,
-            np.full(len(table), queries),
-            None,
+            indices,
+            q_len_per_req,
             output_dtype(op, "o_data_type", o_data_type, dtype),
             num_heads=num_qo_heads,
             num_kv_heads=num_kv_heads,
@@ -105,6 +105,12 @@ class BatchDecodeWithPagedKVCacheWrapper(DecodeForward):
             batch_invariant=disable_split_kv or (fixed_split_size or 0) > 0,
             **score_options(op, num_qo_heads, True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale),
         )
+
+    def _plan_decode(
+        self, table: bc.PageTable, indices: Any, queries: int, out_dtype: Any, **configuration: Any
+    ) -> None:
+        q_lens = np.full(len(table), whole_number(self._op, "q_len_per_req", queries, 1))
+        self._adopt(table, q_lens, None, out_dtype, **self._room(table, q_lens, indices), **configuration)
         self._queries = queries
 
     def run(self, q: Tensor, paged_kv_cache: Any, *args: Any, q_len_per_req: int | None = None, **options: Any) -> Any:
@@ -130,3 +136,49 @@ class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWra
     ) -> None:
         buffers = indptr_buffer, indices_buffer, last_page_len_buffer
         super().__init__(workspace_buffer, kv_layout, True, use_tensor_cores, *buffers)
+
+
+def fast_decode_plan(
+    self: BatchDecodeWithPagedKVCacheWrapper,
+    indptr: Tensor,
+    indices: Tensor,
+    last_page_len: Tensor,
+    num_qo_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    page_size: int,
+    pos_encoding_mode: str = "NONE",
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    q_data_type: Any = None,
+    kv_data_type: Any = None,
+    data_type: Any = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+    non_blocking: bool = True,
+    fixed_split_size: int | None = None,
+    disable_split_kv: bool = False,
+    q_len_per_req: int = 1,
+    global_override_indptr_cpu: Tensor | None = None,
+) -> None:
+    """The wrapper's `plan` without its copies: each run reads these very tensors. Types left out stay as planned.
+
+    `global_override_indptr_cpu` spares FlashInfer a read-back, and none is made here.
+    """
+    op = "fast_decode_plan"
+    if not isinstance(self, BatchDecodeWithPagedKVCacheWrapper):
+        raise bc.InvalidInput(f"{op}: expected a BatchDecodeWithPagedKVCacheWrapper, got {type(self).__name__}")
+    self._plan_decode(
+        bc.PageTable.from_csr(indptr, indices, last_page_len, page_size),
+        indices,
+        q_len_per_req,
+        self._out_dtype,
+        num_heads=num_qo_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        dtype=q_data_type or data_type or self._configuration.get("dtype", "float16"),
+        kv_dtype=kv_data_type or data_type or self._configuration.get("kv_dtype"),
+        batch_invariant=disable_split_kv or (fixed_split_size or 0) > 0,
+        **score_options(op, num_qo_heads, True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale),
+    )

@@ -13,11 +13,12 @@ from ._conventions import (
     lengths,
     on_host,
     output_dtype,
-    page_table,
+    paged_lengths,
     refuse,
     score_options,
     score_scale,
     single_attention,
+    snapshot,
 )
 from ._deprecated import PagedPrefillForward, RaggedPrefillForward
 
@@ -128,11 +129,13 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedPrefillForward):
         op = self._op
         refuse(op, prefix_len_ptr=prefix_len_ptr, token_pos_in_items_ptr=token_pos_in_items_ptr, **lacking)
         refuse(op, token_pos_in_items_len=token_pos_in_items_len, max_item_len_ptr=max_item_len_ptr)
-        table = page_table(paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, page_size)
-        q_lens = lengths(op, "qo_indptr", qo_indptr)
-        self._check_lengths("seq_lens", seq_lens, table.lengths)
+        # The count of queries sizes the plan, and masks are cut by the lengths. Only the page ids stay where they are.
+        indptr, last_page_len = on_host(paged_kv_indptr), on_host(paged_kv_last_page_len)
+        table = bc.PageTable.from_csr(indptr, snapshot(paged_kv_indices), last_page_len, page_size)
+        q_lens, kv_lens = lengths(op, "qo_indptr", qo_indptr), paged_lengths(op, indptr, last_page_len, page_size)
+        self._check_lengths("seq_lens", seq_lens, kv_lens)
         self._check_lengths("seq_lens_q", seq_lens_q, q_lens)
-        masks = custom_masks(op, custom_mask, packed_custom_mask, q_lens, table.lengths)
+        masks = custom_masks(op, custom_mask, packed_custom_mask, q_lens, kv_lens)
         causal = causal and masks is None
         self._adopt(
             table,
@@ -146,6 +149,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedPrefillForward):
             dtype=q_data_type,
             kv_dtype=kv_data_type,
             batch_invariant=disable_split_kv or (fixed_split_size or 0) > 0,
+            **self._room(table, q_lens, paged_kv_indices),
             **score_options(op, num_qo_heads, causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale),
         )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import baracuda as bc
 
 from ...layouts import integer_array, whole_number
-from ._conventions import custom_masks, lengths, on_host, output_dtype, page_table, refuse, score_options
+from ._conventions import custom_masks, lengths, on_host, output_dtype, refuse, score_options
 from ._deprecated import Forward
 
 
@@ -70,7 +70,7 @@ class BlockSparseAttentionWrapper(_SparseWrapper):
             raise bc.InvalidInput(f"{op}: expected indptr for {len(q_lens)} rows of blocks, got {len(blocks)}")
         if N % C:
             raise bc.InvalidInput(f"{op}: expected N to be a multiple of C={C}, got {N}")
-        table = page_table(offsets, indices, np.full(len(blocks), C), C)
+        table = bc.PageTable.from_csr(offsets, on_host(indices), np.full(len(blocks), C), C)
         if table.max_page >= N // C:
             raise bc.InvalidInput(f"{op}: expected indices below N / C = {N // C}, got {table.max_page}")
         flat = None if mask is None else self._row_major(mask, offsets, q_lens, (len(indices), R, C))
