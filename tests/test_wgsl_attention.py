@@ -64,7 +64,7 @@ def declared_bytes(source):
 def test_every_kernel_keeps_to_the_limits(limits):
     dims = [(8, 8), (64, 64), (128, 128), (200, 256), (512, 8), (8, 512), (512, 512)]
     for (dim, v_dim), group, hooks in itertools.product(dims, (1, 8), ({}, EVERY_HOOK)):
-        spec = Spec(group, 1, dim, v_dim, BF16, I8, 16, **hooks)
+        spec = Spec(group, 1, dim, v_dim, BF16, I8, 16, BF16, **hooks)
         chosen = kernels.choose_kernels("test", spec, limits, None)
         families = chosen.families
         assert [family.rows for family in families] == sorted({family.rows for family in families})

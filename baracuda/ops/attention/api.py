@@ -1,6 +1,7 @@
 """The attention functions, for one batch at a time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ...layouts import PageTable, integer_array, table_arrays
 from ..call import Call, find_device
 from . import plan_cache
 from .batch import Batch, DeviceBatch, make_batch
+from .operands import is_view_of_lanes
 from .plan import AttentionPlan
 from .spec import Options, Spec
 
@@ -20,7 +22,7 @@ from .spec import Options, Spec
 DENSE: Any = ...
 _PLAN_ONLY = {"max_seqs", "max_q_tokens", "max_pages", "max_q_len", "dtype", "kv_dtype", "v_head_dim"}
 # A run takes these, so calls that differ in their values share a plan.
-_PER_RUN = ("k_scale", "v_scale", "sinks", "alibi_slopes")
+_PER_RUN = ("q_scale", "k_scale", "v_scale", "sinks", "alibi_slopes")
 
 
 def attention(
@@ -173,6 +175,8 @@ def describe(
     tokens, kv_heads = k.shape[-3:-1] if options.layout == "NHD" else k.shape[-2:-4:-1]
     shape = q.shape[-2], kv_heads, q.shape[-1], v.shape[-1]
     spec = Spec.parse(call.op, options, *shape, q.dtype, k.dtype, keys.page_size if paged else 0)
+    if is_view_of_lanes(v, k):
+        spec = replace(spec, v_in_k=True)
     if keys is DENSE:
         count = q.shape[0] if q.ndim == 4 else 1
         keys, q_lens = [tokens] * count, [q.shape[-3]] * count

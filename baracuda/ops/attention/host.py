@@ -40,7 +40,7 @@ def attend(
     before_tile: Callable[[], None] = lambda: None,
 ) -> None:
     """`before_tile` is called for each pair of a query tile and a key tile."""
-    q, out, problem = operands.q.host, operands.out.host, _Problem(spec, options, batch, operands)
+    q, out, problem = operands.q, operands.out.host, _Problem(spec, options, batch, operands)
     lse = None if operands.lse is None else operands.lse.host.reshape(out.shape[:-1])
     for tile in _query_tiles(options, batch, query_tile):
         first = 0 if batch.dense else tile.q_start
@@ -49,7 +49,7 @@ def attend(
         if not queries:
             break
         at = (tile.seq * batch.dense, slice(first + queries.start, first + queries.stop))
-        softmax = _Softmax(problem, tile._replace(queries=queries), q[at])
+        softmax = _Softmax(problem, tile._replace(queries=queries), problem.read_queries(at))
         for number in tile.key_tiles:
             if not spec.page_size and batch.kv_starts[tile.seq] + number * KEY_TILE >= problem.pool_size:
                 break
@@ -128,6 +128,18 @@ class _Problem:
         pages = self.pages[start + keys // size]
         return pages, keys % size, (pages >= 0) & (pages < self.pool_size)
 
+    def read_queries(self, at: tuple[int, slice]) -> HostArray:
+        """Real values as [queries, heads, D]."""
+        values: HostArray = self.operands.q.host[at].astype(np.float32, copy=False)
+        scale = self.operands.q_scale
+        if scale.scalar != 1:
+            return values * np.float32(scale.scalar)
+        if scale.heads is not None:
+            values = values * np.repeat(scale.heads.host, self.spec.group)[:, None]
+        if scale.tokens is not None:
+            values = values * scale.tokens.host[at].astype(np.float32)[..., None]
+        return values
+
     def read(self, stored: HostArray, scale: Scale, at: tuple[Any, Any]) -> HostArray:
         """Real values as [kv heads, keys, D]."""
         values: HostArray = stored[at].astype(np.float32, copy=False)
@@ -149,7 +161,7 @@ class _Softmax:
         rows = np.arange(tile.queries.start, tile.queries.stop)[:, None]
         self.index = rows + (int(batch.kv_lens[tile.seq]) - int(batch.q_lens[tile.seq]))
         self.q_positions = self.index if problem.q_positions is None else problem.q_positions[tile.q_start + rows]
-        self.q = q.astype(np.float32, copy=False).transpose(1, 0, 2).reshape(spec.kv_heads, -1, spec.head_dim)
+        self.q = q.transpose(1, 0, 2).reshape(spec.kv_heads, -1, spec.head_dim)
         self.shape = (spec.kv_heads, spec.group, len(q), -1)
         # Until a key or a sink is seen, there is no state to rescale.
         self.row_max: Any = None if sinks is None else np.maximum(problem.by_head(sinks.host), _LOWEST)

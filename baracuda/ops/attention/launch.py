@@ -54,14 +54,15 @@ def shared_values(spec: Spec, options: Options, operands: Operands, work: Array,
         "reach_left": options.reach[0],
         "window_left": options.window_left,
         "window_right": options.window_right,
-        "scale": scale * operands.k_scale.scalar,
+        "scale": scale * operands.q_scale.scalar * operands.k_scale.scalar,
         "v_scale": operands.v_scale.scalar,
         "soft_cap": options.soft_cap,
     }
-    for name, array in (("q", operands.q), ("out", operands.out)):
-        values |= {name: array, **_stride_values(name, "batch", array)}
-        # Query rows are numbered across the batch, so the batch stride is what their token strides leave over.
-        values[f"{name}_batch_stride"] -= array.shape[1] * values[f"{name}_token_stride"]
+    for name, array in (("q", operands.q), ("out", operands.out), ("q_token_scales", operands.q_scale.tokens)):
+        if array is not None:
+            values |= {name: array, **_stride_values(name, "batch", array)}
+            # Query rows are numbered across the batch, so the batch stride is what their token strides leave over.
+            values[f"{name}_batch_stride"] -= array.shape[1] * values[f"{name}_token_stride"]
     for name, paged in (
         ("k", operands.k),
         ("v", operands.v),
@@ -74,6 +75,7 @@ def shared_values(spec: Spec, options: Options, operands: Operands, work: Array,
         ("lse", operands.lse),
         ("sinks", operands.sinks),
         ("slopes", operands.slopes),
+        ("q_head_scales", operands.q_scale.heads),
         ("k_head_scales", operands.k_scale.heads),
         ("v_head_scales", operands.v_scale.heads),
     ):

@@ -12,7 +12,7 @@ from ..alignment import is_vectorizable
 from ..call import Call
 from ..overlap import apart_from
 from .batch import Batch, DeviceBatch
-from .spec import LARGEST, Options, Spec, finite_number
+from .spec import LARGEST, Options, Spec, finite_number, scales_dtype
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,9 @@ class Scale:
     """real value = stored value x scale, in at most one of three forms."""
 
     scalar: float = 1.0
+    # One for each KV head.
     heads: Array | None = None
-    # [pages or batch, tokens, kv heads]
+    # [pages or batch, tokens, heads]
     tokens: Array | None = None
 
 
@@ -34,6 +35,7 @@ class Operands:
     v: Array
     out: Array
     lse: Array | None
+    q_scale: Scale
     k_scale: Scale
     v_scale: Scale
     sinks: Array | None
@@ -42,10 +44,10 @@ class Operands:
     results: tuple[Array, ...]
 
     def specialise(self, spec: Spec) -> Spec:
-        k, v = (None if scale.tokens is None else scale.tokens.dtype for scale in (self.k_scale, self.v_scale))
-        if k is spec.k_token_scales and v is spec.v_token_scales:
+        q, k, v = (None if x.tokens is None else x.tokens.dtype for x in (self.q_scale, self.k_scale, self.v_scale))
+        if q is spec.q_token_scales and k is spec.k_token_scales and v is spec.v_token_scales:
             return spec
-        return replace(spec, k_token_scales=k, v_token_scales=v)
+        return replace(spec, q_token_scales=q, k_token_scales=k, v_token_scales=v)
 
     def pool_size(self, spec: Spec) -> int:
         return self.k.shape[0 if spec.page_size else 1]
@@ -53,6 +55,15 @@ class Operands:
     @property
     def q_rows(self) -> int:
         return self.q.shape[0] * self.q.shape[1]
+
+
+def is_view_of_lanes(v: Array, k: Array) -> bool:
+    """Whether `v` is `k[..., :n]`."""
+    return (
+        (v.device, v.address, v.dtype, v.shape[:-1]) == (k.device, k.address, k.dtype, k.shape[:-1])
+        and v.shape[-1:] <= k.shape[-1:]
+        and all(n < 2 or a == b for n, a, b in zip(v.shape, v.strides, k.strides, strict=True))
+    )
 
 
 def _token_major(array: Array, layout: str, rank: int) -> Array:
@@ -73,6 +84,14 @@ def _stored(call: Call, name: str, array: Array) -> Array:
     return call.input(name, array, layout="any" if aligned else "packed")
 
 
+def _keys_and_values(call: Call, k: Array, v: Array, written: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Where K has to be copied, a V that is a view of it follows."""
+    placed = apart_from(call, _stored(call, "k", k), *written)
+    if not is_view_of_lanes(v, k):
+        return placed, apart_from(call, _stored(call, "v", v), *written)
+    return placed, v if placed is k else placed.strided(v.shape, placed.strides)
+
+
 def _scale(call: Call, name: str, given: Any, stored: Array, kv_heads: int, layout: str) -> Scale:
     if given is None:
         return Scale()
@@ -83,15 +102,25 @@ def _scale(call: Call, name: str, given: Any, stored: Array, kv_heads: int, layo
         return Scale(
             heads=_per_head(call, name, array if array.size > 1 else array.strided((kv_heads,), (0,)), kv_heads)
         )
-    if array.shape != stored.shape[:-1]:
-        raise call.error(
-            f"expected {name} to be a scalar or of shape {(kv_heads,)} or {stored.shape[:-1]}, got {array.shape}"
-        )
+    each_row = stored.shape[:-1]
+    shapes = dict.fromkeys([(kv_heads,), each_row[-1:] if name == "q_scale" else each_row, each_row])
+    if array.shape not in shapes:
+        listed = " or ".join(map(str, shapes))
+        raise call.error(f"expected {name} to be a scalar or of shape {listed}, got {array.shape}")
     # WGSL may have to pack the scales with other arrays, which takes them contiguous.
     in_place = array.dtype in dtypes.FLOATS and call.limits.backend != "wgpu"
-    dtype = array.dtype if array.dtype in dtypes.FLOATS else dtypes.F32
-    placed = call.input(name, array, layout="any") if in_place else call.values(name, array, dtype)
+    placed = call.input(name, array, layout="any") if in_place else call.values(name, array, scales_dtype(array))
+    if array.ndim == 1:
+        _check_finite(call, name, array)
+        placed = placed.strided(each_row, (*[0] * (len(each_row) - 1), *placed.strides))
     return Scale(tokens=_token_major(placed, layout, 3))
+
+
+def _check_finite(call: Call, name: str, array: Array) -> None:
+    if call.is_host_value(array):
+        values = array.host.astype(np.float64)
+        if bad := values[~((abs(values) <= LARGEST) | (np.isneginf(values) & (name == "sinks")))].tolist():
+            raise call.error(f"expected {name} to be finite in float32, got {bad[0]}")
 
 
 def _per_head(call: Call, name: str, given: Any, heads: int) -> Array | None:
@@ -99,10 +128,7 @@ def _per_head(call: Call, name: str, given: Any, heads: int) -> Array | None:
         return None
     array = call.view(name, given)
     _check_shape(call, name, array, (heads,))
-    if call.is_host_value(array):
-        values = array.host.astype(np.float64)
-        if bad := values[~((abs(values) <= LARGEST) | (np.isneginf(values) & (name == "sinks")))].tolist():
-            raise call.error(f"expected {name} to be finite in float32, got {bad[0]}")
+    _check_finite(call, name, array)
     return call.values(name, array, dtypes.F32)
 
 
@@ -111,7 +137,7 @@ def upload_option(call: Call, name: str, given: Any, heads: int) -> Any:
     if given is None or not call.is_host_value(array := call.view(name, given)):
         return given
     if name.endswith("_scale") and array.ndim > 1:
-        return call.values(name, array, array.dtype if array.dtype in dtypes.FLOATS else dtypes.F32)
+        return call.values(name, array, scales_dtype(array))
     if name.endswith("_scale") and array.size == 1:
         return finite_number(call.op, name, array.host.item())
     return _per_head(call, name, array, heads)
@@ -129,7 +155,7 @@ def gather_operands(
     """With `max_queries`, q may have padding rows up to that many, and unpaged k and v may have spare tokens."""
     q = call.view("q", inputs[0], (spec.dtype,))
     k, v = (call.view(name, x, (spec.kv_dtype,)) for name, x in zip("kv", inputs[1:3], strict=True))
-    k_scale, v_scale, sinks, slopes = inputs[3:]
+    q_scale, k_scale, v_scale, sinks, slopes = inputs[3:]
 
     batches: tuple[int | str, ...] = (batch.num_seqs,) if batch.dense else ()
     if isinstance(batch, DeviceBatch) and max_queries is None:
@@ -149,16 +175,18 @@ def gather_operands(
     if batch.pool_needed > pool:
         raise call.error(f"expected k to have {batch.pool_needed} tokens, got {pool}")
 
-    out = call.output("out", outs[0], (*q.shape[:-1], spec.v_head_dim), spec.dtype, "rows")
+    out = call.output("out", outs[0], (*q.shape[:-1], spec.v_head_dim), spec.out_dtype, "rows")
     lse = call.output("lse_out", outs[1], q.shape[:-1], dtypes.F32) if len(outs) > 1 else None
-    placed = call.input("q", q, layout="rows"), _stored(call, "k", k), _stored(call, "v", v)
-    q, k, v = placed if outs[0] is None else (apart_from(call, array, out) for array in placed)
+    written = () if outs[0] is None else (out,)
+    q = apart_from(call, call.input("q", q, layout="rows"), *written)
+    k, v = _keys_and_values(call, k, v, written)
     return Operands(
         q=_token_major(q, "NHD", 4),
         k=_token_major(k, options.layout, 4),
         v=_token_major(v, options.layout, 4),
         out=_token_major(out, "NHD", 4),
         lse=lse,
+        q_scale=_scale(call, "q_scale", q_scale, q, spec.kv_heads, "NHD"),
         k_scale=_scale(call, "k_scale", k_scale, k, spec.kv_heads, options.layout),
         v_scale=_scale(call, "v_scale", v_scale, v, spec.kv_heads, options.layout),
         sinks=_per_head(call, "sinks", sinks, spec.heads),

@@ -13,7 +13,7 @@ from ..plan import Plan, PlanInfo
 from . import host, launch
 from .batch import Batch, DeviceBatch, make_batch
 from .kernels import KernelSet, choose_kernels, reached_by
-from .operands import Operands, gather_operands, upload_option
+from .operands import Operands, gather_operands, is_view_of_lanes, upload_option
 from .schedule.capacity import Capacity
 from .schedule.cascade import shared_prefixes
 from .schedule.on_device import scheduling_kernel
@@ -62,6 +62,8 @@ class AttentionPlan(Plan):
         chosen, handle = Options.parse(op, options), device.resolve_stream(stream, op)
         page_size = table.page_size if paged else 0
         spec = Spec.parse(op, chosen, num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, page_size)
+        if spec.v_head_dim < spec.head_dim and (spec.kv_heads == 1 or spec.head_dim > 256):
+            spec = replace(spec, v_in_k=True)
         capacity = None
         if any(limit is not None for limit in (max_seqs, max_q_tokens, max_pages)):
             sizes = make_batch(op, device, table, q_lens, Options(), max_queries=MAX_LENGTH)
@@ -75,6 +77,9 @@ class AttentionPlan(Plan):
         # Host arrays among the options go to the device once, not with every run.
         call = Call(op, device, handle)
         self._defaults = (
+            upload_option(
+                call, "q_scale", chosen.q_scale, spec.kv_heads if spec.q_token_scales is None else spec.heads
+            ),
             upload_option(call, "k_scale", chosen.k_scale, spec.kv_heads),
             upload_option(call, "v_scale", chosen.v_scale, spec.kv_heads),
             upload_option(call, "sinks", chosen.sinks, spec.heads),
@@ -87,7 +92,8 @@ class AttentionPlan(Plan):
         cls, call: Call, spec: Spec, options: Options, batch: Batch | DeviceBatch, kernel: Any, workspace: Any
     ) -> "AttentionPlan":
         """A function's plan. A function has no update, so each run reads all of the lengths that are on the device."""
-        plan, options = cls.__new__(cls), replace(options, k_scale=None, v_scale=None, sinks=None, alibi_slopes=None)
+        plan = cls.__new__(cls)
+        options = replace(options, q_scale=None, k_scale=None, v_scale=None, sinks=None, alibi_slopes=None)
         plan._prepare(call.op, call.device, spec, options, kernel, None, workspace, call.stream)
         plan._schedules_each_run = True
         plan._adopt(batch, options, call.stream)
@@ -141,6 +147,7 @@ class AttentionPlan(Plan):
         v_scale: Any = None,
         sinks: Any = None,
         stream: Any = None,
+        q_scale: Any = None,
     ) -> Any:
         """The output, or (output, lse) with `return_lse` or `lse_out`."""
         table = self._batch.table
@@ -150,9 +157,11 @@ class AttentionPlan(Plan):
             out, lse_out = out
         outs = (out, lse_out) if lse_out is not None or self._options.return_lse else (out,)
         given = self._defaults
-        k_scale = given[0] if k_scale is None else k_scale
-        v_scale = given[1] if v_scale is None else v_scale
-        return self._run((q, k, v, k_scale, v_scale, given[2] if sinks is None else sinks, given[3]), outs, stream)
+        q_scale = given[0] if q_scale is None else q_scale
+        k_scale = given[1] if k_scale is None else k_scale
+        v_scale = given[2] if v_scale is None else v_scale
+        sinks = given[3] if sinks is None else sinks
+        return self._run((q, k, v, q_scale, k_scale, v_scale, sinks, given[4]), outs, stream)
 
     def can_implement(self, q: Any, k: Any, v: Any) -> bool:
         """Whether `run` would take these arrays."""
@@ -173,6 +182,7 @@ class AttentionPlan(Plan):
             "v_head_dim": spec.v_head_dim,
             "dtype": spec.dtype.name,
             "kv_dtype": spec.kv_dtype.name,
+            "out_dtype": spec.out_dtype.name,
             "page_size": spec.page_size or None,
             "layout": options.layout,
             "causal": options.causal,
@@ -185,7 +195,7 @@ class AttentionPlan(Plan):
 
     def close(self) -> None:
         super().close()
-        self._work, self._defaults = self._work.emptied(), (None,) * 4
+        self._work, self._defaults = self._work.emptied(), (None,) * 5
 
     def _prepare(
         self,
@@ -206,8 +216,8 @@ class AttentionPlan(Plan):
         self._work = WorkMemory(op, device, workspace, stream)
         self._max_q_len: int | None = None
         self._schedules_each_run = False
-        # k_scale, v_scale, sinks and the ALiBi slopes, for a run that gives none.
-        self._defaults: tuple[Any, ...] = (None,) * 4
+        # q_scale, k_scale, v_scale, sinks and the ALiBi slopes, for a run that gives none.
+        self._defaults: tuple[Any, ...] = (None,) * 5
         self._kernels: KernelSet | None = None
         self._passes: list[launch.Pass] = []
         # What the remembered launches depend on, and the smallest q and pool that they were recorded for.
@@ -217,9 +227,11 @@ class AttentionPlan(Plan):
     def _kernels_for(self, spec: Spec) -> KernelSet:
         return choose_kernels(self._op, spec, self.device.limits, self._forced, self._max_q_len)
 
-    def _adopt(self, batch: Batch | DeviceBatch, options: Options, stream: int | None) -> None:
+    def _adopt(
+        self, batch: Batch | DeviceBatch, options: Options, stream: int | None, spec: Spec | None = None
+    ) -> None:
         """Schedule a batch and make it current. Whatever can fail comes before the first change."""
-        op, device, spec, capacity = self._op, self.device, self._spec, self._scheduler.capacity
+        op, device, spec, capacity = self._op, self.device, spec or self._spec, self._scheduler.capacity
         if capacity:
             capacity.check(op, batch)
         if batch.masks is not None and not spec.masked:
@@ -270,9 +282,11 @@ class AttentionPlan(Plan):
         host.attend(self._spec, self._options, batch if isinstance(batch, Batch) else batch.read(), operands)
 
     def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:
-        """The inputs are q, k, v, k_scale, v_scale, sinks and the ALiBi slopes."""
+        """The inputs are q, k, v, q_scale, k_scale, v_scale, sinks and the ALiBi slopes."""
         capacity, batch, work = self._scheduler.capacity, self._batch, self._work
         operands = gather_operands(call, self._spec, self._options, batch, capacity and capacity.q_tokens, inputs, outs)
+        if is_view_of_lanes(operands.v, operands.k) != self._spec.v_in_k and operands.k.size and not call.on_cpu:
+            self._adopt(batch, self._options, call.stream, replace(self._spec, v_in_k=not self._spec.v_in_k))
         spec = operands.specialise(self._spec)
         self._smallest = (min(self._smallest[0], operands.q_rows), min(self._smallest[1], operands.pool_size(spec)))
         if call.on_cpu:

@@ -1,21 +1,29 @@
 """Attention's options, validated, and the part of a problem that kernels are compiled for."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
 from ... import backends, dtypes
+from ...backends import Array
 from ...dtypes import DType
 from ...errors import InvalidInput
 from ...expr import Expr, trace
 from ...layouts import unwrapped, whole_number
 
-MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 576
 # What f32 holds.
 LARGEST = float(np.finfo(np.float32).max)
 # Positions and windows are added in 32 bits. A window this wide is off.
 MAX_LENGTH = UNBOUNDED = 2**30 - 1
+# The types of k and v that each type of q goes with.
+_STORED_UNDER = {
+    dtypes.F32: (*dtypes.FLOATS, *dtypes.QUANTIZED),
+    dtypes.F16: (dtypes.F16, *dtypes.QUANTIZED),
+    dtypes.BF16: (dtypes.BF16, *dtypes.QUANTIZED),
+    dtypes.E4M3: (dtypes.E4M3,),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Options:
     batch_invariant: bool = False
     cascade: bool = False
     levels: Any = None
+    q_scale: Any = None
+    out_dtype: DType | None = None
 
     @classmethod
     def parse(cls, op: str, given: dict[str, Any]) -> "Options":
@@ -63,6 +73,8 @@ class Options:
             raise InvalidInput(f"{op}: expected layout 'NHD' or 'HND', got {values['layout']!r}")
         if "score_mod" in values:
             values["score_mod"] = trace(values["score_mod"])
+        if "out_dtype" in values:
+            values["out_dtype"] = dtypes.resolve(values["out_dtype"], op)
         if "levels" in values:
             values["cascade"] = True
         return cls(**values)
@@ -116,6 +128,9 @@ class Spec:
     kv_dtype: DType
     # 0 for keys that are not paged.
     page_size: int
+    out_dtype: DType
+    # V is a view of K's leading `v_head_dim` lanes, so a kernel may take it from the keys that it has loaded.
+    v_in_k: bool = False
     masked: bool = False
     positions: bool = False
     soft_cap: bool = False
@@ -124,6 +139,8 @@ class Spec:
     # The type of the scales, where there is one for each token and head.
     k_token_scales: DType | None = None
     v_token_scales: DType | None = None
+    # The same for q, whose scales also come this way where they differ among the heads of a group.
+    q_token_scales: DType | None = None
 
     @classmethod
     def parse(
@@ -138,15 +155,17 @@ class Spec:
         kv_dtype: Any,
         page_size: int,
     ) -> "Spec":
+        queries = dtypes.resolve(dtype, op)
         stored = dtypes.resolve(dtype if kv_dtype is None else kv_dtype, op)
         spec = cls(
             heads=whole_number(op, "num_heads", num_heads),
             kv_heads=whole_number(op, "num_kv_heads", num_kv_heads),
             head_dim=whole_number(op, "head_dim", head_dim),
             v_head_dim=whole_number(op, "v_head_dim", head_dim if v_head_dim is None else v_head_dim),
-            dtype=dtypes.resolve(dtype, op),
+            dtype=queries,
             kv_dtype=stored,
             page_size=page_size,
+            out_dtype=default_out_dtype(queries) if options.out_dtype is None else options.out_dtype,
             masked=options.mask is not None,
             positions=options.has_positions,
             soft_cap=options.soft_cap > 0,
@@ -156,6 +175,10 @@ class Spec:
             v_token_scales=_expected_scales(op, options.v_scale, stored),
         )
         spec.check(op)
+        if options.q_scale is not None:
+            given = backends.view(options.q_scale, op)
+            if given.ndim > 1 or given.size not in (1, spec.kv_heads):
+                spec = replace(spec, q_token_scales=scales_dtype(given))
         return spec
 
     @property
@@ -163,9 +186,15 @@ class Spec:
         return self.heads // self.kv_heads
 
     @property
+    def wide_dtype(self) -> DType:
+        """What kernels without FP8 products widen 8-bit operands to. float16 holds every FP8 query exactly."""
+        return dtypes.F16 if self.dtype == dtypes.E4M3 else self.dtype
+
+    @property
     def changes_scores(self) -> bool:
         """Whether each score needs more than the one scale that all share."""
-        return self.soft_cap or self.alibi or self.score_mod is not None or self.k_token_scales is not None
+        scaled = self.k_token_scales is not None or self.q_token_scales is not None
+        return self.soft_cap or self.alibi or self.score_mod is not None or scaled
 
     @property
     def words_per_key(self) -> int:
@@ -173,10 +202,13 @@ class Spec:
         return (self.k_token_scales is not None) + (self.v_token_scales is not None) + self.positions
 
     def check(self, op: str) -> None:
-        if self.dtype not in dtypes.FLOATS:
-            raise InvalidInput(f"{op}: expected q to be {dtypes.names(dtypes.FLOATS)}, got {self.dtype.name}")
-        stored = (*(dtypes.FLOATS if self.dtype == dtypes.F32 else [self.dtype]), *dtypes.QUANTIZED)
-        if self.kv_dtype not in stored:
+        if self.dtype not in _STORED_UNDER:
+            raise InvalidInput(f"{op}: expected q to be {dtypes.names(_STORED_UNDER)}, got {self.dtype.name}")
+        if self.out_dtype not in dtypes.FLOATS:
+            raise InvalidInput(
+                f"{op}: expected out_dtype to be {dtypes.names(dtypes.FLOATS)}, got {self.out_dtype.name}"
+            )
+        if self.kv_dtype not in (stored := _STORED_UNDER[self.dtype]):
             raise InvalidInput(
                 f"{op}: expected k and v to be {dtypes.names(stored)} under {self.dtype.name} queries, "
                 f"got {self.kv_dtype.name}"
@@ -190,9 +222,17 @@ class Spec:
                 raise InvalidInput(f"{op}: expected a head dim that is a multiple of 8 up to {MAX_HEAD_DIM}, got {dim}")
 
 
+def default_out_dtype(queries: DType) -> DType:
+    return dtypes.BF16 if queries == dtypes.E4M3 else queries
+
+
+def scales_dtype(scales: Array) -> DType:
+    return scales.dtype if scales.dtype in dtypes.FLOATS else dtypes.F32
+
+
 def _expected_scales(op: str, given: Any, stored: DType) -> DType | None:
     """The type of the per-token scales to compile for. INT8 is expected to come with the cache's."""
     if given is None:
         return dtypes.BF16 if stored == dtypes.I8 else None
     array = backends.view(given, op)
-    return None if array.ndim < 2 else array.dtype if array.dtype in dtypes.FLOATS else dtypes.F32
+    return None if array.ndim < 2 else scales_dtype(array)

@@ -72,7 +72,7 @@ def _strides(array: str, *axes: str) -> list[Scalar]:
 def _results(spec: Spec, words: dict[str, str]) -> list[Argument]:
     return [
         Buffer("work", dtypes.I32, word=words.get("work")),
-        Buffer("out", spec.dtype, write=True, word=words.get("out")),
+        Buffer("out", spec.out_dtype, write=True, word=words.get("out")),
         Buffer("lse", dtypes.F32, write=True),
         *_strides("out", "batch", "token", "head"),
         Scalar("q_rows"),
@@ -101,11 +101,14 @@ def arguments(spec: Spec, **words: str) -> list[Argument]:
         *map(Scalar, ("reach_left", "window_left", "window_right")),
         *(Scalar(name, "f32") for name in ("scale", "v_scale", "soft_cap")),
     ]
-    for name in ("sinks", "slopes", "k_head_scales", "v_head_scales"):
+    for name in ("sinks", "slopes", "q_head_scales", "k_head_scales", "v_head_scales"):
         listed += [Buffer(name, dtypes.F32, packable=True), Scalar(f"has_{name}")]
     for name, dtype in (("k_token_scales", spec.k_token_scales), ("v_token_scales", spec.v_token_scales)):
         if dtype is not None:
             listed += [Buffer(name, dtype, packable=True), *_strides(name, "page", "token", "head")]
+    if spec.q_token_scales is not None:
+        name = "q_token_scales"
+        listed += [Buffer(name, spec.q_token_scales, packable=True), *_strides(name, "batch", "token", "head")]
     return listed
 
 

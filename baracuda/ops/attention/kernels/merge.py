@@ -13,7 +13,8 @@ _BLOCKS_PER_MULTIPROCESSOR = 6
 
 def kernel(spec: Spec, limits: Limits) -> Kernel:
     # The merge reads none of the options, so problems that differ only in them share it.
-    return _kernel(Spec(spec.heads, 1, 8, spec.v_head_dim, spec.dtype, spec.dtype, 0), limits.backend, limits.software)
+    dtype = spec.out_dtype
+    return _kernel(Spec(spec.heads, 1, 8, spec.v_head_dim, dtype, dtype, 0, dtype), limits.backend, limits.software)
 
 
 def grid(spec: Spec, limits: Limits, merges: int) -> int:

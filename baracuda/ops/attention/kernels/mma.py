@@ -32,7 +32,7 @@ def _family(spec: Spec, limits: Limits, rows: int, keys: int, stages: int, max_b
     k = stages * keys * round_up(size * padded_dim, _LINE_BYTES)
     v = stages * keys * round_up(size * tile.columns, _LINE_BYTES)
     results = warp_results_bytes(tile) if own_keys else 0
-    q = rows * (spec.dtype.itemsize * padded_dim + _Q_PADDING_BYTES)
+    q = rows * (spec.wide_dtype.itemsize * padded_dim + _Q_PADDING_BYTES)
     shared_bytes = max(k + v, results) + q + rows * ROW_BYTES + stages * tile_metadata_bytes(spec, keys)
     template = {"slice": keys // WARPS, "stages": stages, "padded_dim": padded_dim, "own_keys": own_keys}
     saturating = _saturating(spec, limits, tile)

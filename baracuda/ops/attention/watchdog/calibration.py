@@ -155,12 +155,16 @@ def _operands(device: Device, spec: Spec, queries: int, keys: int) -> Operands:
         Scale(tokens=None if dtype is None else device.zeros((*pool, spec.kv_heads), dtype))
         for dtype in (spec.k_token_scales, spec.v_token_scales)
     )
+    k = device.zeros((*pool, spec.kv_heads, spec.head_dim), spec.kv_dtype)
+    v_shape = (*pool, spec.kv_heads, spec.v_head_dim)
+    q_scales = None if spec.q_token_scales is None else repeated((1, queries, spec.heads), spec.q_token_scales)
     return Operands(
         q=repeated((1, queries, spec.heads, spec.head_dim), spec.dtype),
-        k=device.zeros((*pool, spec.kv_heads, spec.head_dim), spec.kv_dtype),
-        v=device.zeros((*pool, spec.kv_heads, spec.v_head_dim), spec.kv_dtype),
-        out=device.empty((1, queries, spec.heads, spec.v_head_dim), spec.dtype),
+        k=k,
+        v=k.strided(v_shape, k.strides) if spec.v_in_k else device.zeros(v_shape, spec.kv_dtype),
+        out=device.empty((1, queries, spec.heads, spec.v_head_dim), spec.out_dtype),
         lse=None,
+        q_scale=Scale(tokens=q_scales),
         k_scale=k_scale,
         v_scale=v_scale,
         sinks=None,

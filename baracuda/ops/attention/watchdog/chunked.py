@@ -53,7 +53,7 @@ def chunked_attention(
         raise call.error("expected causal on the host, since the time of the work depends on it")
     if call.on_cpu and forced is not None:
         raise Unsupported(f"{call.op}: expected no kernel= on cpu, got {forced!r}")
-    inputs = (q, k, v, chosen.k_scale, chosen.v_scale, chosen.sinks, chosen.alibi_slopes)
+    inputs = (q, k, v, chosen.q_scale, chosen.k_scale, chosen.v_scale, chosen.sinks, chosen.alibi_slopes)
     operands = gather_operands(call, spec, chosen, batch, None, inputs, result_arrays(call.op, out, chosen))
     if call.on_cpu:
         call.launches.append(lambda: _attend_on_host(call.op, spec, chosen, batch, operands, max_ms, report))
