@@ -26,9 +26,13 @@ Path = Callable[..., Any]
 def _arguments(device: Device, data: Data, form: Any) -> tuple[list[Any], dict[str, Any]]:
     """q, k and v on the device, and the options."""
     arrays = {name: device.array(x) if np.ndim(x) else x for name, x in data.arranged(form).items()}
+    if data.problem.latent:
+        arrays["v"] = arrays["k"][..., : data.problem.v_dim]
+    if data.problem.out_dtype:
+        arrays["out_dtype"] = data.problem.out_dtype
     rows = (len(data.problem.lens), data.problem.q_lens[0]) if form == "dense" else data.q.shape[:1]
     shape = (*rows, *data.out_shape[1:])
-    out = poisoned(device, shape, data.q.dtype), poisoned(device, shape[:-1], F32)
+    out = poisoned(device, shape, data.out_dtype), poisoned(device, shape[:-1], F32)
     qkv = [device.array(data.q.reshape(*rows, *data.q.shape[1:])), arrays.pop("k"), arrays.pop("v")]
     return qkv, {**data.options, **arrays, "layout": data.problem.layout, "return_lse": True, "out": out}
 
@@ -103,7 +107,7 @@ def _through_a_plan(
     device: Device, data: Data, qkv: Any, options: dict[str, Any], first: Any, batch: Any, rerun: bool = False
 ) -> Any:
     problem, (out, lse) = data.problem, options.pop("out")
-    by_layer = {name: options.pop(name) for name in ("k_scale", "v_scale", "sinks") if name in options}
+    by_layer = {name: options.pop(name) for name in ("q_scale", "k_scale", "v_scale", "sinks") if name in options}
     with ops.AttentionPlan(
         *first,
         num_heads=problem.heads,
@@ -125,7 +129,7 @@ def _through_a_plan(
 
 
 def solve(problem: Problem, path: Path, every_family: bool, device: Device) -> Iterator[Comparison]:
-    data = Data(problem)
+    data = Data(problem, fp8_products=device.limits.arch == 90)
     yield from data.judge("default", *path(device, data))
     for family in kernels.names(device.backend) if every_family else ():
         with contextlib.suppress(Unsupported):  # not every family serves every card and problem

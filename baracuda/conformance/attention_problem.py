@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..dtypes import BF16, F32, I8, DType, HostArray
+from ..dtypes import BF16, E4M3, F32, I8, DType, HostArray
 from ..layouts import PageTable
 from ..ops.attention import reference
+from ..ops.attention.spec import default_out_dtype
 from .checker import Comparison
 
 _SURPLUS_PAGE = 2**31 - 1
@@ -36,6 +37,10 @@ class Problem:
     # The size of q's elements. At 2 a few keys dominate each row, so one that is missed or misplaced shows.
     q_size: float = 2
     seed: int = 0
+    # V is a view of K's leading `v_dim` lanes, and has its scales.
+    latent: bool = False
+    q_scales: Literal["scalar", "kv_head", "head", "token"] | None = None
+    out_dtype: DType | None = None
 
     @property
     def q_lens(self) -> list[int]:
@@ -49,8 +54,11 @@ class Problem:
 class Data:
     """Pages are shuffled, unused slots and pages hold NaN, and surplus table entries are huge."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, fp8_products: bool = False) -> None:
+        """With `fp8_products`, the plain implementation rounds the probs of FP8 queries to FP8 too."""
         self.problem = problem
+        self.out_dtype = problem.out_dtype or default_out_dtype(problem.dtype)
+        self._prob_dtype = problem.dtype if fp8_products else default_out_dtype(problem.dtype)
         self._rng = np.random.default_rng(problem.seed)
         self.options = dict(problem.options)
         for derive in problem.derived:
@@ -62,11 +70,22 @@ class Data:
             row[page] * problem.page_size + at for row, (page, at) in zip(self.block_table, tokens, strict=True)
         ]
         q_shape = (sum(problem.q_lens), problem.heads, problem.dim)
-        self.q = (problem.q_size * self._rng.standard_normal(q_shape)).astype(problem.dtype)
+        spread = 1 if problem.q_scales is None else 8
+        self.q = (spread * problem.q_size * self._rng.standard_normal(q_shape)).astype(problem.dtype)
         self.out_shape = (*q_shape[:2], problem.v_dim or problem.dim)
         k, k_scale = self._fill_slots(problem.dim)
-        v, v_scale = self._fill_slots(self.out_shape[-1])
+        v, v_scale = (k[..., : problem.v_dim], k_scale) if problem.latent else self._fill_slots(self.out_shape[-1])
         self._by_slot = {"k": k, "v": v} | ({"k_scale": k_scale, "v_scale": v_scale} if problem.scales else {})
+        self._q_scale: Any = None
+        if problem.q_scales:
+            each = (self._rng.uniform(0.5, 1.5, q_shape[:2]) / spread).astype(F32)
+            forms = {
+                "scalar": float(each[0, 0]),
+                "kv_head": each[0, : problem.kv_heads],
+                "head": each[0],
+                "token": each,
+            }
+            self._q_scale = forms[problem.q_scales]
 
     def arranged(self, form: Literal["paged", "ragged", "dense"]) -> dict[str, Any]:
         """k, v and any scales, as this way of addressing keys takes them."""
@@ -81,6 +100,11 @@ class Data:
             if np.ndim(values) > 1:
                 taken = values[slots]
                 arrays[name] = taken.swapaxes(slots.ndim - 1, slots.ndim).copy() if problem.layout == "HND" else taken
+        if problem.latent:
+            arrays["v"] = arrays["k"][..., : problem.v_dim]
+        if problem.q_scales:
+            batched = form == "dense" and problem.q_scales == "token"
+            arrays["q_scale"] = self._q_scale.reshape(len(slots), -1, problem.heads) if batched else self._q_scale
         return arrays
 
     def judge(self, label: str, out: Any, lse: Any) -> Iterator[Comparison]:
@@ -89,7 +113,7 @@ class Data:
             self._answers = self._exact(), self._plain()
         (exact_out, exact_lse), (plain_out, plain_lse) = self._answers
         got, edges = np.asarray(out).reshape(self.out_shape), np.cumsum([0, *self.problem.q_lens])
-        yield Comparison(f"{label}: dtypes", [got.dtype == self.q.dtype, lse.dtype == F32], [True, True])
+        yield Comparison(f"{label}: dtypes", [got.dtype == self.out_dtype, lse.dtype == F32], [True, True])
         for i, lens in enumerate(self.problem.lens):
             rows = slice(edges[i], edges[i + 1])
             yield Comparison(f"{label}: out of sequence {i} {lens}", got[rows], exact_out[rows], plain_out[rows])
@@ -109,22 +133,27 @@ class Data:
             self._by_slot[x].astype(F32) * np.asarray(self._by_slot.get(f"{x}_scale", 1), F32)[..., None] for x in "kv"
         )
         variant = reference.Variant(**{name: x for name, x in self.options.items() if name != "batch_invariant"})
-        out, lse = np.zeros(self.out_shape, problem.dtype), np.zeros(self.out_shape[:2], F32)
-        rows = slice(0, 0)
+        out, lse = np.zeros(self.out_shape, self.out_dtype), np.zeros(self.out_shape[:2], F32)
+        q, rows = reference.real_queries(self.q, self._q_scale).astype(F32), slice(0, 0)
         for own, slots, q_len in zip(
             variant.for_each(problem.q_lens, problem.kv_lens), self._slots, problem.q_lens, strict=True
         ):
             rows, visible = slice(rows.stop, rows.stop + q_len), own.visible(q_len, len(slots))
             for head in range(problem.heads):
                 kv_head, sink = head // (problem.heads // problem.kv_heads), np.float32(own.sink(head))
-                score = np.where(visible, own.scores(self.q[rows, head].astype(F32), k[slots, kv_head], head), -np.inf)
+                score = np.where(visible, own.scores(q[rows, head], k[slots, kv_head], head), -np.inf)
                 row_max = score.max(axis=1, keepdims=True, initial=max(sink, np.finfo(F32).min))
                 probs = np.exp(score - row_max)
                 row_sum = probs.sum(axis=1, keepdims=True) + np.exp(sink - row_max)
-                out[rows, head] = (probs / np.maximum(row_sum, 1)).astype(problem.dtype).astype(F32) @ v[slots, kv_head]
+                out[rows, head] = self._rounded(probs, np.maximum(row_sum, 1)) @ v[slots, kv_head]
                 with np.errstate(divide="ignore"):
                     lse[rows, head] = (row_max + np.log(row_sum))[:, 0]
         return out, lse
+
+    def _rounded(self, probs: HostArray, row_sum: HostArray) -> Any:
+        """FP8 has too small a range for probs that add up to 1, so there the largest is made 256 instead."""
+        unit = 1 / 256 if self._prob_dtype == E4M3 else row_sum
+        return (probs / unit).astype(self._prob_dtype).astype(F32) * (unit / row_sum)
 
     def _assign_pages(self) -> tuple[HostArray, int]:
         problem = self.problem

@@ -127,9 +127,19 @@ def _decoded(stored: Any, scale: Any, layout: str) -> Floats:
         return values * factor[..., None]
 
 
+def real_queries(stored: Any, scale: Any) -> Floats:
+    """A scale for each KV head holds for all the query heads that read it."""
+    values, factor = _real(stored), _real(1 if scale is None else scale)
+    if factor.ndim == 1:
+        factor = factor.repeat(values.shape[-2] // len(factor))
+    with np.errstate(invalid="ignore"):  # padding rows may hold anything
+        return values * factor[..., None]
+
+
 def _batch(q: Floats, q_lens: Any, ks: Sequence[Floats], vs: Sequence[Floats], width: int, **options: Any) -> Any:
     """Packed queries over each sequence's keys: (out, lse), packed alike."""
-    for choice in ("batch_invariant", "device", "kernel"):  # how to compute, which the exact result does not depend on
+    # These say how to compute and round, which the exact result does not depend on.
+    for choice in ("batch_invariant", "device", "kernel", "out_dtype"):
         options.pop(choice, None)
     # With lengths on the device, q may have rows after the last sequence.
     padding = max(len(q) - int(_real(q_lens).sum()), 0) if lives_on_device(q_lens) else 0
@@ -146,6 +156,7 @@ def attention(
     k: Any,
     v: Any,
     *,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     layout: str = "NHD",
@@ -153,7 +164,7 @@ def attention(
     **options: Any,
 ) -> Any:
     """One sequence [T, H, D], or a batch [B, T, H, D]."""
-    q, k, v = _real(q), _decoded(k, k_scale, layout), _decoded(v, v_scale, layout)
+    q, k, v = real_queries(q, q_scale), _decoded(k, k_scale, layout), _decoded(v, v_scale, layout)
     ks, vs = (k, v) if q.ndim == 4 else (k[None], v[None])
     packed = q.reshape(len(ks) * q.shape[-3], *q.shape[-2:])
     out, lse = _batch(packed, [q.shape[-3]] * len(ks), ks, vs, v.shape[-1], **options)
@@ -168,6 +179,7 @@ def ragged_attention(
     q_lens: Any = None,
     kv_lens: Any = None,
     *,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     layout: str = "NHD",
@@ -186,7 +198,7 @@ def ragged_attention(
     k, v = _decoded(k, k_scale, layout), _decoded(v, v_scale, layout)
     if lives_on_device(kv_lens):
         k, v = (x[: int(_real(kv_lens).sum())] for x in (k, v))
-    out, lse = _batch(_real(q), q_lens, _split(k, kv_lens), _split(v, kv_lens), v.shape[-1], **options)
+    out, lse = _batch(real_queries(q, q_scale), q_lens, _split(k, kv_lens), _split(v, kv_lens), v.shape[-1], **options)
     if listed:
         out, lse = _split(out, q_lens), _split(lse, q_lens)
     return (out, lse) if return_lse else out
@@ -199,6 +211,7 @@ def paged_attention(
     table: PageTable,
     q_lens: Any = None,
     *,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     layout: str = "NHD",
@@ -217,7 +230,8 @@ def paged_attention(
         page, offset = np.divmod(np.arange(length), table.page_size)
         places.append((table.indices[first + page], offset))
     q_lens = [1] * len(places) if q_lens is None else q_lens
-    out, lse = _batch(_real(q), q_lens, [k[at] for at in places], [v[at] for at in places], v.shape[-1], **options)
+    ks, vs = [k[at] for at in places], [v[at] for at in places]
+    out, lse = _batch(real_queries(q, q_scale), q_lens, ks, vs, v.shape[-1], **options)
     return (out, lse) if return_lse else out
 
 
