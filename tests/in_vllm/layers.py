@@ -10,8 +10,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.config import AttentionConfig, CacheConfig, CUDAGraphMode, VllmConfig, set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, CrossAttention, EncoderOnlyAttention
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -32,12 +34,15 @@ def plain_attention(q, k, v, causal, per_layer_sliding_window=None, logits_soft_
     """One sequence, with vLLM's meaning of each option."""
     q, k, v = q.double(), *(x.double().repeat_interleave(HEADS // KV_HEADS, 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * SCALE
-    behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    q_pos, k_pos = torch.arange(len(k) - len(q), len(k))[:, None], torch.arange(len(k))
+    behind, chunk = q_pos - k_pos, others.get("attention_chunk_size")
     if logits_soft_cap:
         scores = logits_soft_cap * torch.tanh(scores / logits_soft_cap)
     if alibi_slopes:
         scores -= torch.tensor(alibi_slopes)[:, None, None] * behind.abs()
     hidden = (behind.abs() >= (per_layer_sliding_window or MAX_LEN)) | ((behind < 0) & causal)
+    if chunk:
+        hidden |= q_pos // chunk != k_pos // chunk
     sinks = others.get("sinks", torch.full((HEADS,), -torch.inf)).cpu().double()
     scores = torch.cat([scores.masked_fill(hidden, -torch.inf), sinks[:, None, None].expand(-1, len(q), 1)], -1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], v)
@@ -68,10 +73,11 @@ class Model:
 
         self.config.compilation_config.cudagraph_mode = CUDAGraphMode[graphs]
         speculation = SimpleNamespace(num_speculative_tokens=drafts, max_num_new_slots_for_drafting=0)
+        chunk = options[0].get("attention_chunk_size")
         config = SimpleNamespace(
             compilation_config=self.config.compilation_config,
             scheduler_config=SimpleNamespace(max_num_seqs=MAX_SEQS, max_num_batched_tokens=MAX_LEN),
-            model_config=SimpleNamespace(max_model_len=MAX_LEN, attention_chunk_size=None, is_encoder_decoder=False),
+            model_config=SimpleNamespace(max_model_len=MAX_LEN, attention_chunk_size=chunk, is_encoder_decoder=False),
             speculative_config=speculation if drafts else None,
         )
         builder = self.layers[0].get_attn_backend().get_builder_cls()
@@ -79,7 +85,7 @@ class Model:
         self.lengths = [0] * MAX_SEQS
         self.history = {name: torch.zeros(2, MAX_SEQS, MAX_LEN, KV_HEADS, DIM) for name in self.names}
 
-    def build(self, q_lens, causal=True):
+    def build(self, q_lens, causal=True, **fields):
         """Adds these tokens to the first requests."""
         self.spans = [(seq, self.lengths[seq], self.lengths[seq] + n) for seq, n in enumerate(q_lens)]
         table, size = self.table.tolist(), self.block_size
@@ -90,6 +96,7 @@ class Model:
             query_start_loc=starts,
             query_start_loc_cpu=starts.cpu(),
             seq_lens=ints(self.lengths[: len(q_lens)]),
+            seq_lens_cpu_upper_bound=torch.tensor(self.lengths[: len(q_lens)], dtype=torch.int32),
             num_reqs=len(q_lens),
             num_actual_tokens=sum(q_lens),
             max_query_len=max(q_lens),
@@ -97,6 +104,7 @@ class Model:
             block_table_tensor=self.table[: len(q_lens)],
             slot_mapping=ints(slots, torch.int64),
             causal=causal if isinstance(causal, bool) else ints(causal, torch.bool),
+            **fields,
         )
         return self.builder.build(0, batch)
 
@@ -164,7 +172,7 @@ def test_fp8_with_scales(kv, per_head):
     model.check_serving()
 
 
-@pytest.mark.parametrize("causal", [False], ids=["all"])
+@pytest.mark.parametrize("causal", [False, [True, False, True]], ids=["all", "some"])
 def test_requests_that_are_not_causal(causal):
     model = Model({}, {"per_layer_sliding_window": 4})
     model.check_step([9, 2])
@@ -173,6 +181,26 @@ def test_requests_that_are_not_causal(causal):
 
 def test_encoder_layers():
     Model({}, {"per_layer_sliding_window": 4}, kind=EncoderOnlyAttention).check_step([9, 1, 20, 0], False, padding=2)
+
+
+def test_chunked_local_attention_makes_more_sequences_than_there_are_requests():
+    model = Model({"attention_chunk_size": 4}, kind=ChunkedLocalAttention, block_size=2)
+    model.check_step([3, 3, 3, 3])
+    model.check_step([22, 22, 22, 30])
+
+
+def test_cross_attention_stores_the_encoders_keys_once():
+    model = Model({}, kind=CrossAttention)
+    k, v = torch.randn(2, 25, KV_HEADS, DIM).to(DEVICE)
+    lengths = ints([20, 5])
+    for q_lens, new in ([2, 7], (k, v)), ([1, 1], (None, None)):
+        metadata = model.build(q_lens, encoder_seq_lens=lengths, encoder_seq_lens_cpu=lengths.cpu().numpy())
+        q = torch.randn(sum(q_lens), HEADS, DIM)
+        with set_forward_context(dict.fromkeys(model.names, metadata), model.config, slot_mapping={}):
+            out = model.layers[0](q.to(DEVICE), *new).view(q.shape).cpu()
+        sequences = zip(q.split(q_lens), k.cpu().split([20, 5]), v.cpu().split([20, 5]), strict=True)
+        expected = torch.cat([plain_attention(*sequence, causal=False) for sequence in sequences])
+        torch.testing.assert_close(out.double(), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_drafter_changes_the_lengths_in_place():
@@ -246,6 +274,13 @@ def test_what_it_cannot_serve_is_declared(change, reason):
     assert backend.validate_configuration(**served) == []
     (given,) = backend.validate_configuration(**served | change)
     assert reason in given
+
+
+def test_the_flag_chooses_us(tmp_path):
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    parsed = parser.parse_args(["--model", str(tmp_path), "--attention-backend", NAME])
+    chosen = AttentionConfig(backend=EngineArgs.from_cli_args(parsed).attention_backend).backend
+    assert chosen.get_class().__name__ == "BaracudaBackend"
 
 
 def test_a_spawned_engine_can_unpickle_the_choice():

@@ -1,7 +1,7 @@
 """One attention layer: it stores its keys and values, and runs the plan that the step's metadata holds for it."""
 
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,25 +9,9 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import baracuda as bc
 
-if TYPE_CHECKING:
-    from .metadata import BaracudaMetadata
+from .metadata import BaracudaMetadata, LayerConfig
 
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-
-
-class LayerConfig(NamedTuple):
-    """`AttentionPlan`'s arguments that belong to a layer. Layers that agree in them share their plans."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    dtype: torch.dtype
-    kv_dtype: torch.dtype
-    scale: float
-    window_left: int | None
-    window_right: int | None
-    soft_cap: float | None
-    alibi_slopes: tuple[float, ...] | None
 
 
 class _Pages(NamedTuple):
@@ -101,7 +85,7 @@ class BaracudaImpl(AttentionImpl):  # type: ignore[misc]
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: "BaracudaMetadata | None",
+        attn_metadata: BaracudaMetadata | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,

@@ -11,7 +11,21 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 
 import baracuda as bc
 
-from .layer import LayerConfig
+
+class LayerConfig(NamedTuple):
+    """`AttentionPlan`'s arguments that belong to a layer. Layers that agree in them share their plans."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    scale: float
+    window_left: int | None
+    window_right: int | None
+    soft_cap: float | None
+    alibi_slopes: tuple[float, ...] | None
+
 
 Plans = dict[LayerConfig, bc.AttentionPlan]
 
@@ -70,7 +84,7 @@ def _max_table_width(config: Any, page_size: int) -> int:
     if model.is_encoder_decoder:
         encoder_tokens = config.scheduler_config.max_num_encoder_input_tokens
         tokens = max(tokens, encoder_tokens, getattr(model.hf_config, "max_source_positions", 0))
-    return cdiv(tokens, page_size) + 128
+    return int(cdiv(tokens, page_size)) + 128
 
 
 class BaracudaMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
@@ -160,6 +174,7 @@ class BaracudaMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
             causal=empty.bool() if causal is None else causal,
             max_seqs=capacity.max_seqs,
             max_q_tokens=capacity.max_q_tokens,
+            max_q_len=capacity.max_q_len,
             max_pages=capacity.max_seqs * self._table_width if self._is_paged else None,
             device=self._device,
             stream=self._stream(),
