@@ -19,7 +19,7 @@ from .attention_variants import random_masks, sinks
 
 _WIDE: dict[str, Any] = {"heads": 8, "kv_heads": 2, "dim": 128}
 # More sequences and query tiles than the scheduling kernel has threads.
-_MANY = [(i % 3 + 40 * (i % 97 == 0), 1 + i * 7 % 40) for i in range(420)]
+_MANY = [(i % 3 + 40 * (i % 97 == 0), 1 + i * 7 % 40) for i in range(800)]
 _in_plan, _csr, _ragged = (
     partial(device_metadata, **way) for way in ({"in_plan": True}, {"keys": "csr"}, {"keys": "ragged"})
 )

@@ -32,7 +32,7 @@ from .capacity import Capacity, FamilyBounds
 from .index_lists import IndexLists, add_index_lists
 from .mask_tiles import add_mask_tables
 
-_THREADS, _MAX_FAMILIES = 256, 6
+_THREADS, _MAX_FAMILIES = {"cuda": 512, "wgpu": 256}, 6
 # Beyond this many sequences or query tiles, a thread would outlast the loops of Mesa 22's llvmpipe.
 _MAX_SOFTWARE_TILES = 1 << 16
 # What the kernel is told of each family.
@@ -57,13 +57,14 @@ _SCALARS = (
 
 
 @functools.cache
-def scheduling_kernel() -> Kernel:
+def scheduling_kernel(backend: str) -> Kernel:
     """One serves every problem."""
     buffers = [Buffer("work", dtypes.I32, write=True), *(Buffer(name, dtypes.I32) for name in _INPUTS)]
     return Kernel(
         "attention/schedule",
         [*buffers, *map(Scalar, _SCALARS)],
-        threads=_THREADS,
+        threads=_THREADS[backend],
+        overlaps_previous=True,
         balance=balance,
         MAX_FAMILIES=_MAX_FAMILIES,
         PARAMETERS=_PARAMETERS,
@@ -92,7 +93,7 @@ class DeviceSchedule:
             name: staged[x:] if isinstance(x, int) else x if x is None else call.values(name, x, dtypes.I32)
             for name, x in self.inputs.items()
         }
-        call.launch(scheduling_kernel(), 1, work=work, **inputs, **self.scalars)
+        call.launch(scheduling_kernel(call.device.backend), 1, work=work, **inputs, **self.scalars)
 
 
 def _parameters(spec: Spec, options: Options, batch: DeviceBatch, family: Family, bounds: FamilyBounds) -> list[int]:
