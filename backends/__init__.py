@@ -3,7 +3,7 @@
 from .base import Array, Device, Graph, HostValue, Limits, Program
 from .foreign import library
 from .host import HOST
-from .interop import ArrayKind, kind_of, view
+from .interop import ArrayKind, device_of, kind_of, view
 from .registry import device, devices, missing_backends
 from .signature import Argument, Buffer, KernelSource, Scalar, TensorMap
 from .strided import ALIGNMENT, packed_strides
@@ -24,6 +24,7 @@ __all__ = [
     "Scalar",
     "TensorMap",
     "device",
+    "device_of",
     "devices",
     "kind_of",
     "library",

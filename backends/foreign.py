@@ -35,12 +35,10 @@ def _library(cls: type) -> str:
 
 def cuda_index(x: Any) -> int | None:
     """The number of the NVIDIA GPU that holds `x`, if one does."""
+    if owner := library(x):
+        return int(x.data.device_id) if owner == "cupy" else int(x.get_device()) if x.is_cuda else None
     if isinstance(x, np.ndarray | list | tuple):
         return None
-    if library(x) == "torch":
-        return int(x.get_device()) if x.is_cuda else None
-    if library(x) == "cupy":
-        return int(x.data.device_id)
     if hasattr(x, "__dlpack_device__"):
         kind, index = x.__dlpack_device__()
         return int(index) if kind == _DLPACK_CUDA else None

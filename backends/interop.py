@@ -98,6 +98,13 @@ def kind_of(x: Any) -> ArrayKind:
     return _NUMPY
 
 
+def device_of(x: Any) -> Device | None:
+    """None for anything but a device array."""
+    if isinstance(x, Array):
+        return None if isinstance(x, HostValue) else x.device
+    return None if x is None or (index := cuda_index(x)) is None else device_of_gpu(index)
+
+
 def view(x: Any, what: str, stream: int | None = None) -> Array:
     """`x` where it lies, with no copy; host arrays, lists and scalars come as arrays on the cpu device."""
     if isinstance(x, Array):

@@ -27,7 +27,7 @@ def slow(monkeypatch):
     monkeypatch.setattr(calibration, "measure_pace", pace)
     monkeypatch.setattr(calibration, "slowest_ms", lambda *_: math.inf)
     monkeypatch.setattr(calibration, "host_score_ms", lambda spec: 1e-3 * spec.heads)
-    monkeypatch.setattr(plan_cache, "_plans", {})
+    monkeypatch.setattr(plan_cache, "plans", {})
 
 
 def assert_same_as_reference(results, *arrays, **options):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import baracuda as bc
-from baracuda.conformance.attention_paths import FAMILIES
+from baracuda.ops.attention import kernels
 
 DIM = 64
 LN = math.log
@@ -67,7 +67,7 @@ def expect(result, out, lse=None):
 @pytest.fixture
 def solvers(device):
     """For an entry point: the reference, the device's own choice, and each family that every such device has."""
-    families = [family for family in FAMILIES[device.backend] if family not in ("mma", "hopper")]
+    families = [family for family in kernels.names(device.backend) if family not in ("mma", "hopper")]
 
     def each(entry):
         run = partial(ENTRIES[entry], return_lse=True, device=device)

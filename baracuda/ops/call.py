@@ -32,9 +32,16 @@ def find_device(op: str, device: Any, arrays: Collection[Any]) -> Device:
     if device is not None:
         return backends.device(device)
     for x in arrays:
-        if x is not None and not backends.kind_of(x).on_host:
-            return backends.view(x, op).device
+        if (found := backends.device_of(x)) is not None:
+            return found
     return backends.device()
+
+
+def current_stream(op: str, device: Device, first_array: Any, stream: Any) -> int | None:
+    """The stream that a call with these arguments runs on."""
+    if stream is None and device.backend == "cuda":
+        return backends.kind_of(first_array).stream(device)
+    return device.resolve_stream(stream, op)
 
 
 def has_layout(array: Array, layout: Layout) -> bool:

@@ -10,7 +10,7 @@ from ...backends import Array
 from ...errors import InvalidInput
 from ...expr import trace
 from ...layouts import PageTable, integer_array, table_arrays
-from ..call import Call, find_device
+from ..call import Call, current_stream, find_device
 from . import plan_cache
 from .batch import Batch, DeviceBatch, make_batch
 from .plan import AttentionPlan
@@ -19,8 +19,6 @@ from .spec import Options, Spec
 # Stands for the keys of `attention`, whose lengths are in their shape.
 DENSE: Any = ...
 _PLAN_ONLY = {"max_seqs", "max_q_tokens", "max_pages", "max_q_len", "dtype", "kv_dtype", "v_head_dim"}
-# A run takes these, so calls that differ in their values share a plan.
-_PER_RUN = ("k_scale", "v_scale", "sinks", "alibi_slopes")
 
 
 def attention(
@@ -113,31 +111,30 @@ def _attend(
     kv_dtype_stated: bool = False,
 ) -> Any:
     """Find or build the plan for this problem and batch, and run it."""
-    metadata = table_arrays(keys).values() if type(keys) is PageTable else () if keys is DENSE else (keys,)
-    device = find_device(op, named_device, (*arrays, *metadata, q_lens))
-    follows_q = stream is None and device.backend == "cuda"
-    handle = backends.kind_of(arrays[0]).stream(device) if follows_q else device.resolve_stream(stream, op)
+    q, k, v = arrays
+    device = backends.device_of(q) if named_device is None else None
+    if device is None:
+        metadata = table_arrays(keys).values() if type(keys) is PageTable else [keys]
+        device = find_device(op, named_device, (k, v, *metadata, q_lens))
+    handle = current_stream(op, device, q, stream)
     if given.get("score_mod") is not None:
         given["score_mod"] = trace(given["score_mod"])
-    forms = [(getattr(x, "shape", None) or object(), getattr(x, "dtype", None)) for x in arrays]
-    values = [(name, x is None if name in _PER_RUN else plan_cache.value_key(x)) for name, x in given.items()]
-    key = (op, device, handle, *forms, plan_cache.value_key(keys), plan_cache.value_key(q_lens), *values)
     # A graph needs scratch that no later call shares, and a caller's workspace must not be held on to.
     kept = given.get("workspace") is None and not device.is_capturing(handle)
-    plan = found = plan_cache.take(key) if kept else None
+    key = plan_cache.key(op, device, handle, arrays, keys, q_lens, given) if kept else None
+    plan = plan_cache.plans.get(key)
     if plan is None:
         call, kernel, workspace = (
             Call(op, device, stream, *arrays),
             given.pop("kernel", None),
             given.pop("workspace", None),
         )
-        problem = describe(call, arrays, keys, q_lens, given, kv_dtype_stated)
-        plan = AttentionPlan._for_call(call, *problem, kernel, workspace)
+        plan = AttentionPlan._for_call(
+            call, *describe(call, arrays, keys, q_lens, given, kv_dtype_stated), kernel, workspace
+        )
+        plan_cache.keep(key, plan)
     outs = result_arrays(op, out, plan._options)
-    results = plan._run((*arrays, *map(given.get, _PER_RUN)), outs, handle)
-    if kept:
-        plan_cache.put_back(key, plan, is_new=found is None)
-    return results
+    return plan._run((q, k, v, *map(given.get, plan_cache.PER_RUN), 0), outs, handle)
 
 
 def result_arrays(op: str, out: Any, options: Options) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from ...backends import HOST, Array, Device
 from ...errors import InvalidInput, Unsupported
 from ...kernel import compile_all
 from ...layouts import PageTable, table_arrays, whole_number
-from ..call import Call, find_device
+from ..call import Call, current_stream, find_device
 from ..plan import Plan, PlanInfo
 from . import host, launch
 from .batch import Batch, DeviceBatch, make_batch
@@ -152,11 +152,15 @@ class AttentionPlan(Plan):
         given = self._defaults
         k_scale = given[0] if k_scale is None else k_scale
         v_scale = given[1] if v_scale is None else v_scale
-        return self._run((q, k, v, k_scale, v_scale, given[2] if sinks is None else sinks, given[3]), outs, stream)
+        idle = self._idle_passes
+        if idle and self.device.is_capturing(stream := current_stream(self._op, self.device, q, stream)):
+            idle = 0
+        sinks = given[2] if sinks is None else sinks
+        return self._run((q, k, v, k_scale, v_scale, sinks, given[3], idle), outs, stream)
 
     def can_implement(self, q: Any, k: Any, v: Any) -> bool:
         """Whether `run` would take these arrays."""
-        return self._accepts((q, k, v, *self._defaults), (None,))
+        return self._accepts((q, k, v, *self._defaults, 0), (None,))
 
     @property
     def workspace_bytes(self) -> int:
@@ -210,6 +214,8 @@ class AttentionPlan(Plan):
         self._defaults: tuple[Any, ...] = (None,) * 4
         self._kernels: KernelSet | None = None
         self._passes: list[launch.Pass] = []
+        # A bit for each pass that the batch gives no work. Only a graph needs those, for later batches.
+        self._idle_passes = 0
         # What the remembered launches depend on, and the smallest q and pool that they were recorded for.
         self._signature: object = None
         self._smallest = _NO_ARRAYS_YET
@@ -246,7 +252,9 @@ class AttentionPlan(Plan):
         # One query each reaches only the first family. Otherwise all are compiled now, so that no length waits later.
         decoding = not capacity and batch.max_q_len <= 1 and not prefixes
         needed = [family.kernel for family in reached_by(kernels.families, 1 if decoding else MAX_LENGTH)]
-        compile_all(device, [*needed, kernels.merge, *[scheduling_kernel()] * isinstance(batch, DeviceBatch)])
+        compile_all(
+            device, [*needed, kernels.merge, *[scheduling_kernel(device.backend)] * isinstance(batch, DeviceBatch)]
+        )
         schedule, extent = self._scheduler.schedule(spec, options, kernels.families, batch, prefixes)
         passes = launch.whole_passes(extent)
         if device.backend == "wgpu":
@@ -256,6 +264,8 @@ class AttentionPlan(Plan):
         if self._work.store(spec, schedule, extent, stream, fill=not self._schedules_each_run):
             self._own(*self._work.held, self._defaults)
         self._kernels, self._passes, self._shared_prefixes = kernels, passes, schedule.shared_prefixes
+        needed_now = (*schedule.extent.blocks, schedule.extent.merges)
+        self._idle_passes = sum(1 << i for i, one in enumerate(passes) if not needed_now[one.family])
         return passes, [(place, array.key) for place, array in schedule.lists.copied]
 
     def _forget_launches(self) -> None:
@@ -270,9 +280,11 @@ class AttentionPlan(Plan):
         host.attend(self._spec, self._options, batch if isinstance(batch, Batch) else batch.read(), operands)
 
     def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:
-        """The inputs are q, k, v, k_scale, v_scale, sinks and the ALiBi slopes."""
+        """The inputs are q, k, v, k_scale, v_scale, sinks, the ALiBi slopes and the passes to leave out."""
         capacity, batch, work = self._scheduler.capacity, self._batch, self._work
-        operands = gather_operands(call, self._spec, self._options, batch, capacity and capacity.q_tokens, inputs, outs)
+        operands = gather_operands(
+            call, self._spec, self._options, batch, capacity and capacity.q_tokens, inputs[:-1], outs
+        )
         spec = operands.specialise(self._spec)
         self._smallest = (min(self._smallest[0], operands.q_rows), min(self._smallest[1], operands.pool_size(spec)))
         if call.on_cpu:
@@ -281,5 +293,6 @@ class AttentionPlan(Plan):
         work.record_refresh(call, whole=self._schedules_each_run)
         values = launch.shared_values(spec, self._options, operands, work.words, work.partials)
         exact = not capacity and isinstance(batch, Batch)
-        launch.record_passes(call, spec, self._kernels_for(spec), self._passes, values, exact)
+        passes = [one for i, one in enumerate(self._passes) if not inputs[-1] >> i & 1]
+        launch.record_passes(call, spec, self._kernels_for(spec), passes, values, exact)
         return operands.results
