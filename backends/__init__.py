@@ -1,7 +1,7 @@
 """Devices: they allocate, copy, compile and launch, and know no op."""
 
 from .base import Array, Device, Graph, HostValue, Limits, Program
-from .foreign import library
+from .foreign import check_host_room, library
 from .host import HOST
 from .interop import ArrayKind, device_of, kind_of, view
 from .registry import device, devices, missing_backends
@@ -23,6 +23,7 @@ __all__ = [
     "Program",
     "Scalar",
     "TensorMap",
+    "check_host_room",
     "device",
     "device_of",
     "devices",

@@ -1,6 +1,7 @@
 """Reading other libraries' arrays and the caller's lists, with no device involved."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,11 @@ import numpy as np
 
 from baracuda import dtypes
 from baracuda.dtypes import DType, HostArray
-from baracuda.errors import InvalidInput
+from baracuda.errors import InvalidInput, Unsupported
 
 _DLPACK_CUDA = 2
+# Windows has no sysconf, and needs none: it does not overcommit.
+_HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") if hasattr(os, "sysconf") else sys.maxsize
 from_torch_type: Callable[[Any], DType] = functools.cache(dtypes.resolve)
 
 
@@ -45,6 +48,12 @@ def cuda_index(x: Any) -> int | None:
     return 0 if hasattr(x, "__cuda_array_interface__") else None
 
 
+def check_host_room(nbytes: int) -> None:
+    """A system that overcommits would grant more than it has, and kill the process when that is used."""
+    if nbytes > _HOST_BYTES:
+        raise Unsupported(f"the host has no room for an array of {nbytes} bytes: its memory is {_HOST_BYTES} bytes")
+
+
 def host_array(x: Any, what: str, huge_integers: bool = False) -> HostArray:
     """A host array, list or scalar as NumPy's, with no copy if it is an aligned array.
 
@@ -72,6 +81,7 @@ def host_values(x: Any, what: str, dtype: DType | None = None) -> HostArray:
     host, is_list = host_array(x, what, huge_integers=dtype is not None), isinstance(x, list | tuple)
     if dtype is None:
         return host.astype(np.float32) if is_list and host.dtype == dtypes.F64 else host
+    check_host_room(host.size * dtype.itemsize)
     if dtype in dtypes.INTEGERS and host.size and not np.can_cast(host.dtype, dtype):
         # NumPy makes floats of a list with integers on both sides of 2**63, which would lose their low bits.
         if isinstance(x, list | tuple | int) and host.dtype == dtypes.F64:

@@ -11,6 +11,7 @@ from baracuda.dtypes import HostArray
 from baracuda.errors import Unsupported
 
 from .base import Array, Device, Graph, HostValue, Limits, Program
+from .foreign import check_host_room
 from .signature import KernelSource
 from .strided import ALIGNMENT
 
@@ -58,6 +59,7 @@ class HostDevice(Device):
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(array.dtype)
 
     def read(self, array: Array, stream: int | None = None) -> HostArray:
+        check_host_room(array.nbytes)
         with self.room_for("a copy of an array"):
             return self.expose(array).copy()
 
@@ -75,6 +77,7 @@ class HostDevice(Device):
         raise Unsupported("capture: the cpu device has no graphs; call the ops directly")
 
     def _allocate(self, nbytes: int, stream: int | None) -> tuple[Any, int]:
+        check_host_room(nbytes)
         try:
             memory = _Allocation(nbytes + ALIGNMENT, np.uint8)
         except MemoryError as error:

@@ -142,6 +142,14 @@ def test_an_array_beyond_any_memory(device, shape):
         device.zeros(shape)
 
 
+def test_more_than_the_host_s_memory_is_refused_even_if_the_system_would_grant_it(monkeypatch):
+    monkeypatch.setattr("baracuda.backends.foreign._HOST_BYTES", 1 << 20)
+    cpu, wide = bc.device("cpu"), np.broadcast_to(1.0, (512, 1024))
+    for make in lambda: cpu.empty(wide.shape), lambda: cpu.array(wide, "f32"), lambda: bc.sample(wide, device=cpu):
+        with pytest.raises(bc.Unsupported, match="its memory is 1048576 bytes"):
+            make()
+
+
 def test_a_cpu_cache_or_result_beyond_any_memory():
     with pytest.raises(bc.Unsupported, match="bytes"):
         bc.PagedKVCache(num_layers=512, num_kv_heads=64, head_dim=256, num_pages=1 << 16, page_size=256, device="cpu")
@@ -205,6 +213,9 @@ def test_a_device_array_is_never_validated_and_bad_indices_are_skipped(device):
     assert bc.count_tokens(device.zeros((2, 2), "i32"), wide).numpy().tolist() == [[0, 1], [0, 0]]
     assert bc.moe_route(wide[None], 2).offsets.numpy().tolist() == [0, 0, 1]
     assert bc.sample(ones, top_k=1, temperature=device.array([1.0, -1.0])).numpy().tolist() == [0, -1]
+    pages = [device.zeros((1, 2, 1, 8)) for _ in "kv"]
+    bc.append_kv(ones[:, None], ones[:, None], *pages, wide)
+    assert pages[0].numpy()[0, :, 0, 0].tolist() == [0, 1]
 
 
 def test_copies_that_go_in_pieces(wgpu, monkeypatch):

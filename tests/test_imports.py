@@ -1,6 +1,7 @@
 """Imports go one way, and only a backend knows its library."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -73,3 +74,20 @@ def test_importing_opens_no_device_and_loads_no_optional_library():
     script = "import sys, baracuda, baracuda.cli, baracuda.models; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split())
     assert not loaded & {*OWNERS, *MAPPED, "huggingface_hub", "safetensors", "tokenizers"}
+
+
+def test_no_modules_import_each_other():
+    """Imports inside functions and for type checking count too."""
+
+    def module_of(path):
+        name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        return name if name.startswith("baracuda") else f"baracuda.{name}"
+
+    graph = {module_of(path): set() for path, _ in SOURCE}
+    files = [path.relative_to(ROOT).as_posix() for top in ("baracuda", *MAPPED) for path in (ROOT / top).rglob("*.py")]
+    modules = set(map(module_of, files))
+    for path, name in SOURCE:
+        # `from package import thing` needs the module `thing` if there is one, and else the package.
+        graph[module_of(path)].update([x for x in (".".join(name), ".".join(name[:-1])) if x in modules][:1])
+    assert sum(map(len, graph.values())) > 500
+    graphlib.TopologicalSorter(graph).prepare()

@@ -54,6 +54,7 @@ CALLS = {
 }
 NAME = operator.attrgetter("__name__")
 each_op = pytest.mark.parametrize("op", CALLS, ids=NAME)
+UPLOADING = (bc.sample_probs, bc.filter_probs)
 ARENA_BYTES = 1 << 18
 
 
@@ -163,7 +164,7 @@ def launches_of(gpu, function, arguments):
 
 
 # A remembered call keeps its uploads, so the two ops that are given host values here would differ in those.
-@pytest.mark.parametrize("op", [op for op in CALLS if op not in (bc.sample_probs, bc.filter_probs)], ids=NAME)
+@pytest.mark.parametrize("op", [op for op in CALLS if op not in UPLOADING], ids=NAME)
 def test_cuda_launches_are_those_of_a_first_call(op, monkeypatch):
     gpu = Gpu(monkeypatch)
     arenas = [gpu.open().empty(ARENA_BYTES, "u8")]
@@ -329,10 +330,11 @@ def test_cuda_tensors_at_new_addresses(op, cuda):
         return converted(x, lambda item: torch.from_dlpack(item) if isinstance(item, bc.Array) else item)
 
     first, second, same = (as_tensors(CALLS[op](fresh(cuda.array, n), n)) for n in (0, 1, 1))
-    op(*first[0], **first[1])
-    wanted = on_host([op.__wrapped__(*same[0], **same[1]), same])
+    wanted, stream = on_host([op.__wrapped__(*same[0], **same[1]), same]), torch.cuda.Stream()
+    # Uploaded host values are reused only on their own stream. The other ops may change streams.
+    op(*first[0], **first[1], stream=stream if op in UPLOADING else None)
     torch.cuda.synchronize()
-    with planning_nothing(), torch.cuda.stream(torch.cuda.Stream()):
+    with planning_nothing(), torch.cuda.stream(stream):
         assert on_host([op(*second[0], **second[1]), second]) == wanted
 
 

@@ -232,7 +232,11 @@ class CudaDevice(Device):
             raise Unsupported(f"{self.name} has no room for an array of {nbytes} bytes: {error}") from error
 
     def _allocate_on(self, nbytes: int, handle: int) -> tuple[Memory, int]:
-        if not handle and cupy.cuda.runtime.getDevice() == self.index and not self.cupy_stream():
+        if (
+            not handle
+            and cupy.cuda.runtime.getDevice() == self.index
+            and not cupy.cuda.get_current_stream(self.index).ptr
+        ):
             pointer = cupy.cuda.alloc(nbytes)
             return Memory(pointer, 0, self._quarantine), pointer.ptr
         with self._on(handle) as (_, capturing):

@@ -66,6 +66,7 @@ def _saturated(host: HostArray, dtype: DType) -> HostArray:
 
 
 def _rounded(host: HostArray) -> HostArray:
+    backends.check_host_room(host.size * dtypes.F32.itemsize)
     with np.errstate(over="ignore"):
         return host.astype(dtypes.F32)
 
@@ -306,6 +307,7 @@ class Call:
         if array.dtype == dtype and array.device is self.device and self._addresses(array, layout):
             return array
         if self.is_host_value(array):
+            backends.check_host_room(array.size * dtype.itemsize)
             host = _saturated(array.host, dtype).astype(dtype, copy=False)
             if self.on_cpu:
                 return HOST.wrap(np.asarray(host, order="C"))

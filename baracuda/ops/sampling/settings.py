@@ -38,6 +38,7 @@ RULES = {
 }
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
 RANDOMNESS = ("seed", "step")
+_WORD_NAMES = {name: (f"{name}_high", f"{name}_low") for name in RANDOMNESS}
 PENALTIES = ("repetition", "frequency", "presence")
 
 # A number, or a packed array on the call's device with one element or one for each row.
@@ -51,21 +52,23 @@ def seed_or_fresh(seed: Any) -> Any:
 
 def varying(name: str, value: Any) -> Any:
     """A valid number as a `Varying`, so that calls which differ in it share their launches. Anything else as it is."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    return _varying_number(name, value) if type(value) is int or type(value) is float else value
+    cls = type(value)
+    if name in _WORD_NAMES:
+        if cls is int and RULES[name].holds(value):
+            high, low = _WORD_NAMES[name]
+            return Varying(value, {name: value, high: value >> 32 & 0xFFFFFFFF, low: value & 0xFFFFFFFF})
+    elif cls is int or cls is float:
+        return _varying_setting(name, value)
+    return varying(name, value.item()) if isinstance(value, np.integer | np.float32 | np.float64) else value
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _varying_number(name: str, value: Any) -> Any:
+def _varying_setting(name: str, value: Any) -> Any:
     rule = RULES[name]
     if (type(value) is float and rule.dtype is not F32) or not rule.holds(value):
         return value
-    if rule.dtype is not I64:
-        number = _in_range(rule, value)
-        return Varying(value, {name: number, f"{name}_value": number})
-    high, low = divmod(value % 2**64, 2**32)
-    return Varying(value, {name: value, f"{name}_high": high, f"{name}_low": low})
+    number = _in_range(rule, value)
+    return Varying(value, {name: number, f"{name}_value": number})
 
 
 def mark_varying(options: dict[str, Any]) -> None:
@@ -75,7 +78,8 @@ def mark_varying(options: dict[str, Any]) -> None:
 
 
 def mark_seeded(options: dict[str, Any]) -> None:
-    options["seed"] = seed_or_fresh(options.get("seed"))
+    if options.get("seed") is None:
+        options["seed"] = seed_or_fresh(None)
     mark_varying(options)
 
 
