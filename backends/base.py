@@ -150,6 +150,10 @@ class Device(ABC):
         owner, address = self._allocate(math.prod(shape) * dtype.itemsize, stream)
         return Array(self, owner, address, shape, dtype)
 
+    def scratch(self, index: int, nbytes: int, stream: int | None) -> Array:
+        """At least `nbytes` for the launches that this thread submits next, apart from those of another `index`."""
+        return self.allocate((nbytes,), dtypes.U8, stream)
+
     def zeros(self, shape: Any, dtype: Any = "float32", *, stream: int | None = None) -> Array:
         array = self.empty(shape, dtype, stream=stream)
         self._clear(array, stream)

@@ -47,7 +47,7 @@ class Gpu:
         monkeypatch.setattr(self.module, "_as_cupy_stream", lambda handle, index: self.cuda.Stream(handle))
 
     def open(self, held_to=""):
-        device = self.module.CudaDevice(0, held_to)
+        device = self.device = self.module.CudaDevice(0, held_to)
         compile_kernel = device._compile
 
         def compile_and_note_size(source):

@@ -51,6 +51,18 @@ def test_memory_used_on_its_own_stream_is_reused_at_once(fake, stream):
     assert len({bc.dense.cast(x, "f16", stream=stream).address for _ in range(5)}) == 1
 
 
+def test_small_scratch_is_shared_only_by_one_thread_s_calls_on_one_stream(fake):
+    device = fake.open()
+    usual = device.scratch(0, 64, SIDE)
+    assert device.scratch(0, 128, SIDE) is usual
+    with ThreadPoolExecutor(1) as pool:
+        others = [pool.submit(device.scratch, 0, 64, SIDE).result()]
+    others += [device.scratch(1, 64, SIDE), device.scratch(0, 64, OTHER), device.scratch(0, 2 << 20, SIDE)]
+    fake.capturing.add(SIDE)
+    others.append(device.scratch(0, 64, SIDE))
+    assert len({array.address for array in (usual, *others)}) == 6
+
+
 def test_a_closed_plan_keeps_its_memory_until_its_runs_end(fake):
     device = fake.open()
     plan = bc.SamplingPlan(2, 64, device=device)

@@ -149,6 +149,7 @@ def attempt(op, arguments):
 def launches_of(gpu, function, arguments):
     """What the driver is given, and then the results. Memory that the call allocates is numbered as it appears."""
     gpu.launches, first_new, numbers = [], gpu.next_address, {}
+    gpu.device._spares.blocks.clear()
     gpu.free.clear()
     returned = attempt(function, arguments)
 

@@ -32,6 +32,9 @@ _HELD_TO = {"sm75": (75, 64 << 10), "sm89": (89, 99 << 10)}
 _quarantines: dict[int, Quarantine] = {}
 # The threads that are inside `capture`.
 _recorders: set[int] = set()
+# A thread keeps a few small blocks of scratch, since CuPy's pool takes about as long as a launch.
+_SPARE_BYTES = 1 << 20
+_MAX_SPARES = 8
 
 
 def count() -> int:
@@ -51,6 +54,11 @@ def open_device(index: int, held_to: str) -> Device:
 @functools.lru_cache(maxsize=256)
 def _as_cupy_stream(handle: int, index: int) -> Any:
     return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+
+
+class _Spares(threading.local):
+    def __init__(self) -> None:
+        self.blocks: dict[tuple[int, int], Array] = {}
 
 
 class CudaDevice(Device):
@@ -79,6 +87,7 @@ class CudaDevice(Device):
             subgroups=True,
         )
         self._quarantine = _quarantines.setdefault(index, Quarantine())
+        self._spares = _Spares()
         check(driver.cuInit(0))
         self._context = check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(index))))
         self._context_handle = int(self._context)
@@ -127,6 +136,17 @@ class CudaDevice(Device):
                 launch.run(handle)
         finally:
             self._quarantine.note_work(handle)
+
+    def scratch(self, index: int, nbytes: int, stream: int | None) -> Array:
+        # A thread's calls on one stream follow one another, but a graph may run at any time.
+        if nbytes > _SPARE_BYTES or stream is None or (stream and is_capturing(stream)):
+            return super().scratch(index, nbytes, stream)
+        blocks = self._spares.blocks
+        if (block := blocks.get((stream, index))) is None:
+            if len(blocks) >= _MAX_SPARES:
+                blocks.clear()
+            block = blocks[stream, index] = super().scratch(index, _SPARE_BYTES, stream)
+        return block
 
     def rebinder(self, launch: CudaLaunch, values: Mapping[str, Any], places: Places, scalars: Set[str]) -> Rebinder:
         return launch.program.rebinder(launch, places, scalars)

@@ -107,8 +107,8 @@ class Replay:
                 made = kind.empty(device, shape, dtype, handle)
                 arrays.append(made)
                 addresses.append(kind.address(made))
-            for shape in self._scratch:
-                made = device.allocate(shape, dtypes.U8, handle)
+            for index, shape in enumerate(self._scratch):
+                made = device.scratch(index, shape[0], handle)
                 arrays.append(made)
                 addresses.append(made.address)
             bound, launches = self._last
