@@ -69,7 +69,7 @@ def device_metadata(device: Device, data: Data, keys: str = "block_table", in_pl
         csr = data.table.indptr, data.table.indices, (data.table.lengths - 1) % problem.page_size + 1
         indptr, indices, last_page_len = map(device.array, csr)
         described = PageTable.from_csr(indptr, indices, last_page_len, problem.page_size)
-    if np.ndim(options.get("causal")):
+    if np.ndim(options.get("causal", False)):
         options["causal"] = device.array(options["causal"])
     if in_plan:
         return _through_a_plan(device, data, (q, k, v), options | extra, (described, q_lens), (described, q_lens))
@@ -118,7 +118,8 @@ def _through_a_plan(
         device=device,
         **options,
     ) as plan:
-        plan.update(*batch, options.get("mask"))
+        table, q_lens = batch
+        plan.update(table, q_lens, options.get("mask"))
         if rerun:
             plan.run(*qkv, **by_layer)
         return plan.run(*qkv, out=out, lse_out=lse, **by_layer)

@@ -51,9 +51,9 @@ def _out_of_range(keys: str, device: Device) -> Iterator[Comparison]:
     exact = reference.ragged_attention(q, flat_k[rows], flat_v[rows], clamped_q_lens, list(map(len, wanted)))
     out, lengths = poisoned(device, q.shape, BF16), device.array(q_lens, "int32")
     if keys == "ragged":
-        ops.ragged_attention(*map(device.array, (q, flat_k, flat_v)), lengths, table, out=out)
+        ops.ragged_attention(device.array(q), device.array(flat_k), device.array(flat_v), lengths, table, out=out)
     else:
-        ops.paged_attention(*map(device.array, (q, k, v)), table, lengths, out=out)
+        ops.paged_attention(device.array(q), device.array(k), device.array(v), table, lengths, out=out)
     yield Comparison("out", out.numpy(), exact, exact.astype(F32).astype(BF16))
 
 

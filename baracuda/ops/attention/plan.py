@@ -25,6 +25,10 @@ from .work_memory import WorkMemory
 _NO_ARRAYS_YET = (2**31, 2**31)
 
 
+def _max_queries(capacity: Capacity | None) -> int | None:
+    return capacity.q_tokens if capacity else None
+
+
 class AttentionPlan(Plan):
     """Attention for one batch at a time: `update` once a step, `run` once a layer.
 
@@ -35,6 +39,9 @@ class AttentionPlan(Plan):
     """
 
     _batch: Batch | DeviceBatch
+    _work: WorkMemory
+    _max_q_len: int | None
+    _defaults: tuple[Any, ...]
 
     def __init__(
         self,
@@ -66,7 +73,7 @@ class AttentionPlan(Plan):
         if any(limit is not None for limit in (max_seqs, max_q_tokens, max_pages)):
             sizes = make_batch(op, device, table, q_lens, Options(), max_queries=MAX_LENGTH)
             capacity = Capacity.given(op, sizes, max_seqs, max_q_tokens, max_pages)
-        batch = make_batch(op, device, table, q_lens, chosen, max_queries=capacity and capacity.q_tokens)
+        batch = make_batch(op, device, table, q_lens, chosen, max_queries=_max_queries(capacity))
         self._prepare(op, device, spec, chosen, kernel, capacity, workspace, handle)
         if max_q_len is not None:
             self._max_q_len = whole_number(op, "max_q_len", max_q_len, 1)
@@ -126,7 +133,7 @@ class AttentionPlan(Plan):
             kv_positions=old.kv_positions if kv_positions is None else kv_positions,
             causal=old.causal if causal is None else switch(op, "causal", causal),
         )
-        batch = make_batch(op, self.device, table, q_lens, options, max_queries=capacity and capacity.q_tokens)
+        batch = make_batch(op, self.device, table, q_lens, options, max_queries=_max_queries(capacity))
         self._adopt(batch, options, self.device.resolve_stream(stream, op))
 
     def run(
@@ -208,10 +215,10 @@ class AttentionPlan(Plan):
         self._spec, self._options, self._forced = spec, options, None if kernel is None else str(kernel)
         self._scheduler = TileScheduler(op, device, capacity, tight=workspace is not None)
         self._work = WorkMemory(op, device, workspace, stream)
-        self._max_q_len: int | None = None
+        self._max_q_len = None
         self._schedules_each_run = False
         # k_scale, v_scale, sinks and the ALiBi slopes, for a run that gives none.
-        self._defaults: tuple[Any, ...] = (None,) * 4
+        self._defaults = (None,) * 4
         self._kernels: KernelSet | None = None
         self._passes: list[launch.Pass] = []
         # A bit for each pass that the batch gives no work. Only a graph needs those, for later batches.
@@ -282,9 +289,7 @@ class AttentionPlan(Plan):
     def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:
         """The inputs are q, k, v, k_scale, v_scale, sinks, the ALiBi slopes and the passes to leave out."""
         capacity, batch, work = self._scheduler.capacity, self._batch, self._work
-        operands = gather_operands(
-            call, self._spec, self._options, batch, capacity and capacity.q_tokens, inputs[:-1], outs
-        )
+        operands = gather_operands(call, self._spec, self._options, batch, _max_queries(capacity), inputs[:-1], outs)
         spec = operands.specialise(self._spec)
         self._smallest = (min(self._smallest[0], operands.q_rows), min(self._smallest[1], operands.pool_size(spec)))
         if call.on_cpu:

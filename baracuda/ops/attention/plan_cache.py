@@ -52,7 +52,7 @@ def keep(key: Hashable, plan: AttentionPlan) -> None:
 
 def _value_key(value: Any) -> Hashable:
     """Equal only for values that give the same work list. Device arrays go by place, since each run reads them."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls in _IMMUTABLE:
         return cls, value
     if cls is PageTable:

@@ -82,7 +82,7 @@ _OPTION_NAMES = [field.name for field in fields(Options)]
 
 def switch(op: str, name: str, value: Any) -> Any:
     """A bool. `causal` may also be an array or a list, which the batch checks."""
-    if name == "causal" and (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+    if name == "causal" and (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0):
         return value
     if not isinstance(unwrapped(value), int):
         raise InvalidInput(f"{op}: expected {name} to be True or False, got {value!r}")
