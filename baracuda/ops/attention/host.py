@@ -10,7 +10,7 @@ from ...dtypes import HostArray
 from ...masks import BlockMask
 from ...masks.tiling import dense_window
 from .batch import Batch, on_host, runs
-from .operands import Operands, Scale
+from .operands import Operands, Scale, is_view_of_lanes
 from .spec import UNBOUNDED, Options, Spec
 
 QUERY_TILE = 256
@@ -112,6 +112,7 @@ class _Problem:
     def __init__(self, spec: Spec, options: Options, batch: Batch, operands: Operands) -> None:
         self.spec, self.options, self.batch, self.operands = spec, options, batch, operands
         self.k, self.v, self.pool_size = operands.k.host, operands.v.host, operands.pool_size(spec)
+        self.v_in_k = is_view_of_lanes(operands.v, operands.k)
         self.pages, self.q_positions, self.kv_positions = (
             None if values is None else on_host(values).ravel()
             for values in (batch.pages, batch.q_positions, batch.kv_positions)
@@ -140,16 +141,21 @@ class _Problem:
             values = values * scale.tokens.host[at].astype(np.float32)[..., None]
         return values
 
-    def read(self, stored: HostArray, scale: Scale, at: tuple[Any, Any]) -> HostArray:
-        """Real values as [kv heads, keys, D]."""
-        values: HostArray = stored[at].astype(np.float32, copy=False)
-        if scale.scalar != 1:
-            values *= np.float32(scale.scalar)
-        if scale.heads is not None:
-            values *= scale.heads.host[:, None]
-        if scale.tokens is not None:
-            values *= scale.tokens.host[at].astype(np.float32)[..., None]
-        return values.transpose(1, 0, 2)
+    def values(self, k: HostArray, at: tuple[Any, Any]) -> HostArray:
+        """The real values that go with these stored keys."""
+        stored = k[..., : self.spec.v_head_dim] if self.v_in_k else self.v[at].astype(np.float32, copy=False)
+        return _scaled(stored, self.operands.v_scale, at)
+
+
+def _scaled(values: HostArray, scale: Scale, at: tuple[Any, Any]) -> HostArray:
+    """Real values as [kv heads, keys, D]."""
+    if scale.scalar != 1:
+        values = values * np.float32(scale.scalar)
+    if scale.heads is not None:
+        values = values * scale.heads.host[:, None]
+    if scale.tokens is not None:
+        values = values * scale.tokens.host[at].astype(np.float32)[..., None]
+    return values.transpose(1, 0, 2)
 
 
 class _Softmax:
@@ -178,8 +184,9 @@ class _Softmax:
                 return
             keys, pages, tokens = keys[seen], pages[seen], tokens[seen]
             visible = None if visible is None else visible[:, seen]
-        k = problem.read(problem.k, operands.k_scale, (pages, tokens))
-        scores = self._change((self.q @ k.swapaxes(1, 2)).reshape(self.shape), keys)
+        at = pages, tokens
+        k = problem.k[at].astype(np.float32, copy=False)
+        scores = self._change((self.q @ _scaled(k, operands.k_scale, at).swapaxes(1, 2)).reshape(self.shape), keys)
         if visible is not None:
             scores = np.where(visible, scores, -np.inf)
         row_max = scores.max(axis=-1, keepdims=True, initial=_LOWEST)
@@ -187,7 +194,7 @@ class _Softmax:
             row_max = np.maximum(row_max, self.row_max)
             rescale = np.exp(self.row_max - row_max)
             self.row_sum, self.acc = self.row_sum * rescale, self.acc * rescale
-        probs, v = np.exp(scores - row_max), problem.read(problem.v, operands.v_scale, (pages, tokens))
+        probs, v = np.exp(scores - row_max), problem.values(k, at)
         self.row_max, self.row_sum = row_max, self.row_sum + probs.sum(axis=-1, keepdims=True)
         self.acc = self.acc + (probs.reshape(len(v), -1, len(keys)) @ v).reshape(self.shape)
 

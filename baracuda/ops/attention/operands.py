@@ -45,9 +45,10 @@ class Operands:
 
     def specialise(self, spec: Spec) -> Spec:
         q, k, v = (None if x.tokens is None else x.tokens.dtype for x in (self.q_scale, self.k_scale, self.v_scale))
-        if q is spec.q_token_scales and k is spec.k_token_scales and v is spec.v_token_scales:
+        v_in_k = is_view_of_lanes(self.v, self.k) if self.k.size else spec.v_in_k
+        if q is spec.q_token_scales and k is spec.k_token_scales and v is spec.v_token_scales and v_in_k == spec.v_in_k:
             return spec
-        return replace(spec, q_token_scales=q, k_token_scales=k, v_token_scales=v)
+        return replace(spec, v_in_k=v_in_k, q_token_scales=q, k_token_scales=k, v_token_scales=v)
 
     def pool_size(self, spec: Spec) -> int:
         return self.k.shape[0 if spec.page_size else 1]

@@ -6,21 +6,17 @@ from typing import Any
 
 from ...backends import HOST, Array, Device
 from ...errors import InvalidInput, Unsupported
-from ...kernel import compile_all
 from ...layouts import PageTable, table_arrays, whole_number
 from ..call import Call, current_stream, find_device
 from ..plan import Plan, PlanInfo
 from . import host, launch
 from .batch import Batch, DeviceBatch, make_batch
-from .kernels import KernelSet, choose_kernels, reached_by
-from .operands import Operands, gather_operands, is_view_of_lanes, upload_option
+from .kernels import KernelSet, choose_kernels
+from .operands import Operands, gather_operands, upload_option
 from .schedule.capacity import Capacity
 from .schedule.cascade import shared_prefixes
-from .schedule.on_device import scheduling_kernel
-from .schedule.tile_scheduler import TileScheduler
+from .scheduled_work import ScheduledWork
 from .spec import MAX_LENGTH, Options, Spec, switch
-from .watchdog import cutting
-from .work_memory import WorkMemory
 
 _NO_ARRAYS_YET = (2**31, 2**31)
 
@@ -39,7 +35,7 @@ class AttentionPlan(Plan):
     """
 
     _batch: Batch | DeviceBatch
-    _work: WorkMemory
+    _works: list[ScheduledWork]
     _max_q_len: int | None
     _defaults: tuple[Any, ...]
 
@@ -69,6 +65,7 @@ class AttentionPlan(Plan):
         chosen, handle = Options.parse(op, options), device.resolve_stream(stream, op)
         page_size = table.page_size if paged else 0
         spec = Spec.parse(op, chosen, num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, page_size)
+        # Only a run shows whether V is a view of K, so the plan is built for what such shapes usually mean.
         if spec.v_head_dim < spec.head_dim and (spec.kv_heads == 1 or spec.head_dim > 256):
             spec = replace(spec, v_in_k=True)
         capacity = None
@@ -119,7 +116,7 @@ class AttentionPlan(Plan):
         causal: Any = None,
     ) -> None:
         """Plan the next batch. `mask` and `levels` hold for it alone; positions and `causal` stay until replaced."""
-        op, spec, old, capacity = self._op, self._spec, self._options, self._scheduler.capacity
+        op, spec, old, capacity = self._op, self._spec, self._options, self._capacity
         self._check_open()
         page_size = table.page_size if isinstance(table, PageTable) else 0
         if page_size != spec.page_size:
@@ -168,23 +165,23 @@ class AttentionPlan(Plan):
         k_scale = given[1] if k_scale is None else k_scale
         v_scale = given[2] if v_scale is None else v_scale
         sinks = given[3] if sinks is None else sinks
-        idle = self._idle_passes
+        idle = self._works[0].idle_passes
         if idle and self.device.is_capturing(stream := current_stream(self._op, self.device, q, stream)):
             idle = 0
         return self._run((q, k, v, q_scale, k_scale, v_scale, sinks, given[4], idle), outs, stream)
 
     def can_implement(self, q: Any, k: Any, v: Any) -> bool:
         """Whether `run` would take these arrays."""
-        return self._accepts((q, k, v, *self._defaults, 0), (None,))
+        return self._accepts((q, k, v, *self._defaults, None), (None,))
 
     @property
     def workspace_bytes(self) -> int:
         """The scratch for split results, which is what a caller's `workspace` must hold."""
-        return self._work.workspace_bytes
+        return self._works[0].memory.workspace_bytes
 
     @property
     def info(self) -> PlanInfo:
-        options, spec, capacity, kernels = self._options, self._spec, self._scheduler.capacity, self._kernels
+        options, spec, capacity, work = self._options, self._spec, self._capacity, self._works[0]
         configuration = {
             "num_heads": spec.heads,
             "num_kv_heads": spec.kv_heads,
@@ -198,14 +195,16 @@ class AttentionPlan(Plan):
             "causal": options.causal,
             "batch_invariant": options.batch_invariant,
             "capacities": capacity and asdict(capacity),
-            "shared_prefixes": self._shared_prefixes,
+            "shared_prefixes": work.shared_prefixes,
         }
-        names = ["numpy"] if kernels is None else [one.kernel_name(kernels) for one in self._passes]
+        names = ["numpy"] if self.device is HOST else [one.kernel_name(work.kernels) for one in work.passes]
         return PlanInfo(configuration, self.device.backend, tuple(dict.fromkeys(names)))
 
     def close(self) -> None:
         super().close()
-        self._work, self._defaults = self._work.emptied(), (None,) * 5
+        self._defaults = (None,) * 5
+        for work in self._works:
+            work.memory = work.memory.emptied()
 
     def _prepare(
         self,
@@ -222,28 +221,27 @@ class AttentionPlan(Plan):
         if device is HOST and kernel is not None:
             raise Unsupported(f"{op}: expected no kernel= on cpu, got {kernel!r}")
         self._spec, self._options, self._forced = spec, options, None if kernel is None else str(kernel)
-        self._scheduler = TileScheduler(op, device, capacity, tight=workspace is not None)
-        self._work = WorkMemory(op, device, workspace, stream)
+        self._capacity, self._works = capacity, [ScheduledWork(op, device, capacity, workspace, stream)]
         self._max_q_len = None
         self._schedules_each_run = False
         # q_scale, k_scale, v_scale, sinks and the ALiBi slopes, for a run that gives none.
         self._defaults = (None,) * 5
-        self._kernels: KernelSet | None = None
-        self._passes: list[launch.Pass] = []
-        # A bit for each pass that the batch gives no work. Only a graph needs those, for later batches.
-        self._idle_passes = 0
         # What the remembered launches depend on, and the smallest q and pool that they were recorded for.
         self._signature: object = None
         self._smallest = _NO_ARRAYS_YET
 
+    @property
+    def _nbytes(self) -> int:
+        return sum(work.memory.nbytes for work in self._works)
+
     def _kernels_for(self, spec: Spec) -> KernelSet:
+        if (work := self._works[0]).launched and spec is work.spec:
+            return work.kernels
         return choose_kernels(self._op, spec, self.device.limits, self._forced, self._max_q_len)
 
-    def _adopt(
-        self, batch: Batch | DeviceBatch, options: Options, stream: int | None, spec: Spec | None = None
-    ) -> None:
+    def _adopt(self, batch: Batch | DeviceBatch, options: Options, stream: int | None) -> None:
         """Schedule a batch and make it current. Whatever can fail comes before the first change."""
-        op, device, spec, capacity = self._op, self.device, spec or self._spec, self._scheduler.capacity
+        op, device, spec, capacity = self._op, self.device, self._spec, self._capacity
         if capacity:
             capacity.check(op, batch)
         if batch.masks is not None and not spec.masked:
@@ -251,66 +249,80 @@ class AttentionPlan(Plan):
         prefixes = shared_prefixes(op, device, spec, options, batch)
         if device is HOST:
             batch = batch if isinstance(batch, Batch) or self._schedules_each_run else batch.frozen()
-            self._shared_prefixes, launched = len(prefixes), None
+            self._works[0].shared_prefixes = len(prefixes)
         else:
-            launched = self._schedule(spec, options, batch, prefixes, stream)
+            specs = [spec, *(replace(work.spec, masked=spec.masked) for work in self._works[1:])]
+            stores = [
+                work.schedule(own, self._kernels_for(own), options, batch, prefixes)
+                for work, own in zip(self._works, specs, strict=True)
+            ]
+            moved = [store(stream, not self._schedules_each_run) for store in stores]
+            if any(moved):
+                self._own_memory()
         self._spec, self._options, self._batch = spec, options, batch
 
         pool, on_device = batch.pool_needed, isinstance(batch, DeviceBatch)
         exact = None if capacity else (batch.total_queries, 0 if spec.page_size else pool, on_device)
-        signature = (spec, launched, exact)
+        signature = (spec, [work.launched for work in self._works], exact)
         if signature != self._signature or batch.total_queries > self._smallest[0] or pool > self._smallest[1]:
             self._signature = signature
             self._forget_launches()
 
-    def _schedule(self, spec: Spec, options: Options, batch: Batch | DeviceBatch, prefixes: Any, stream: Any) -> object:
-        """Put the batch's work list on the GPU. Returns what a run's launches depend on."""
-        device, capacity = self.device, self._scheduler.capacity
-        kernels = self._kernels if self._kernels and spec is self._spec else self._kernels_for(spec)
-        # One query each reaches only the first family. Otherwise all are compiled now, so that no length waits later.
-        decoding = not capacity and batch.max_q_len <= 1 and not prefixes
-        needed = [family.kernel for family in reached_by(kernels.families, 1 if decoding else MAX_LENGTH)]
-        compile_all(
-            device, [*needed, kernels.merge, *[scheduling_kernel(device.backend)] * isinstance(batch, DeviceBatch)]
-        )
-        schedule, extent = self._scheduler.schedule(spec, options, kernels.families, batch, prefixes)
-        passes = launch.whole_passes(extent)
-        if device.backend == "wgpu":
-            problem = cutting.Problem(self._scheduler, spec, options, kernels, batch)
-            schedule, extent, passes = cutting.timed_passes(problem, schedule, extent)
-        compile_all(device, schedule.lists.kernels if capacity else ())
-        if self._work.store(spec, schedule, extent, stream, fill=not self._schedules_each_run):
-            self._own(*self._work.held, self._defaults)
-        self._kernels, self._passes, self._shared_prefixes = kernels, passes, schedule.shared_prefixes
-        needed_now = (*schedule.extent.blocks, schedule.extent.merges)
-        self._idle_passes = sum(1 << i for i, one in enumerate(passes) if not needed_now[one.family])
-        return passes, [(place, array.key) for place, array in schedule.lists.copied]
+    def _own_memory(self) -> None:
+        self._own(*(work.memory.held for work in self._works), self._defaults)
+
+    def _add_work(self, call: Call, spec: Spec, kernels: KernelSet) -> ScheduledWork:
+        """Arrays that the plan did not expect may need other tiles. It then keeps a work list for those as well."""
+        op, device, options, batch = self._op, self.device, self._options, self._batch
+        if isinstance(batch, DeviceBatch) and not self._schedules_each_run and device.is_capturing(call.stream):
+            raise Unsupported(
+                f"{op}: these arrays need other kernels than it planned for; run it once before a capture"
+            )
+        work = ScheduledWork(op, device, self._capacity, None, call.stream)
+        store = work.schedule(spec, kernels, options, batch, shared_prefixes(op, device, spec, options, batch))
+        with device.outside_capture():
+            self._works[0].memory.before_run(call.stream)
+            store(call.stream, not self._schedules_each_run)
+        self._works.append(work)
+        self._own_memory()
+        return work
 
     def _forget_launches(self) -> None:
         super()._forget_launches()
         self._smallest = _NO_ARRAYS_YET
 
     def _submit(self, launches: list[Any], stream: int | None, keep: object) -> None:
-        self._work.submit(launches, stream, keep)
+        for work in self._works:
+            work.memory.before_run(stream)
+        self.device.submit(launches, stream, keep)
+        for work in self._works:
+            work.memory.after_run(stream)
 
     def _attend_on_host(self, operands: Operands) -> None:
         batch = self._batch
         host.attend(self._spec, self._options, batch if isinstance(batch, Batch) else batch.read(), operands)
 
     def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:
-        """The inputs are q, k, v, q_scale, k_scale, v_scale, sinks, the ALiBi slopes and the passes to leave out."""
-        capacity, batch, work = self._scheduler.capacity, self._batch, self._work
+        """The inputs are q, k, v, q_scale, k_scale, v_scale, sinks, the ALiBi slopes and the passes to leave out.
+
+        For `can_implement` the last is None.
+        """
+        capacity, batch, idle = self._capacity, self._batch, inputs[-1]
         operands = gather_operands(call, self._spec, self._options, batch, _max_queries(capacity), inputs[:-1], outs)
-        if is_view_of_lanes(operands.v, operands.k) != self._spec.v_in_k and operands.k.size and not call.on_cpu:
-            self._adopt(batch, self._options, call.stream, replace(self._spec, v_in_k=not self._spec.v_in_k))
         spec = operands.specialise(self._spec)
-        self._smallest = (min(self._smallest[0], operands.q_rows), min(self._smallest[1], operands.pool_size(spec)))
         if call.on_cpu:
             call.launches.append(partial(self._attend_on_host, operands))
-            return operands.results
-        work.record_refresh(call, whole=self._schedules_each_run)
-        values = launch.shared_values(spec, self._options, operands, work.words, work.partials)
-        exact = not capacity and isinstance(batch, Batch)
-        passes = [one for i, one in enumerate(self._passes) if not (inputs[-1] and self._idle_passes >> i & 1)]
-        launch.record_passes(call, spec, self._kernels_for(spec), passes, values, exact)
+        else:
+            kernels = self._kernels_for(spec)
+            work = next((work for work in self._works if work.kernels.tiles == kernels.tiles), None)
+            if work is None and idle is None:
+                return operands.results
+            work = work or self._add_work(call, spec, kernels)
+            work.memory.record_refresh(call, whole=self._schedules_each_run)
+            values = launch.shared_values(spec, self._options, operands, work.memory.words, work.memory.partials)
+            passes = [
+                one for i, one in enumerate(work.passes) if not (idle and work is self._works[0] and idle >> i & 1)
+            ]
+            launch.record_passes(call, spec, kernels, passes, values, not capacity and isinstance(batch, Batch))
+        self._smallest = (min(self._smallest[0], operands.q_rows), min(self._smallest[1], operands.pool_size(spec)))
         return operands.results

@@ -41,10 +41,10 @@ def key(
 
 
 def keep(key: Hashable, plan: AttentionPlan) -> None:
-    if key is None or (total := plan._work.nbytes) > _MAX_BYTES:
+    if key is None or (total := plan._nbytes) > _MAX_BYTES:
         return
     for count, (other, kept) in enumerate(reversed(plans.copy().items()), 2):
-        total += kept._work.nbytes
+        total += kept._nbytes
         if count > _MAX_PLANS or total > _MAX_BYTES:
             plans.pop(other, None)
     plans[key] = plan

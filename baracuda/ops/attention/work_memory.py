@@ -83,14 +83,14 @@ class WorkMemory:
         schedule, staged = self._current
         _record_refresh(call, schedule, staged if whole else None, self.words)
 
-    def submit(self, launches: list[Any], stream: int | None, keep: object) -> None:
-        if stream == self._stream or self._wait_for_update is None:
-            self._device.submit(launches, stream, keep)
-            return
-        # A run on another stream than the update's is ordered after it, and before the next.
-        self._wait_for_update(stream)
-        self._device.submit(launches, stream, keep)
-        self._wait_for_run = self._device.fence(stream)
+    def before_run(self, stream: int | None) -> None:
+        """A run on another stream than the update's is ordered after it, and by `after_run` before the next."""
+        if stream != self._stream and self._wait_for_update is not None:
+            self._wait_for_update(stream)
+
+    def after_run(self, stream: int | None) -> None:
+        if stream != self._stream and self._wait_for_update is not None:
+            self._wait_for_run = self._device.fence(stream)
 
     def _checked(self, workspace: Any) -> Array:
         device, given = self._device, backends.view(workspace, f"{self._op}: workspace")

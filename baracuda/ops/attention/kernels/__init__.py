@@ -20,6 +20,11 @@ class KernelSet:
     families: tuple[Family, ...]
     merge: Kernel
 
+    @property
+    def tiles(self) -> list[tuple[int, ...]]:
+        """Sets that agree in this can run from one work list."""
+        return [(f.rows, f.heads, f.keys, f.blocks_per_item, f.max_span, f.persistent) for f in self.families]
+
 
 def names(backend: str) -> tuple[str, ...]:
     """What `kernel=` takes."""
