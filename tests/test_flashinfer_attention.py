@@ -334,13 +334,13 @@ def test_options_that_are_lacking_raise_by_name(x):
     plan(window_right=0)
     for call, options in {
         partial(shim.BatchDecodeWithPagedKVCacheWrapper, x.workspace): {"backend": "trtllm-gen", "jit_args": ["x"]},
-        plan: {"pos_encoding_mode": "ROPE_LLAMA", "o_data_type": "float32", "seq_lens": x.ints([1, 1, 1])},
+        plan: {"pos_encoding_mode": "ROPE_LLAMA", "o_data_type": "int8", "seq_lens": x.ints([1, 1, 1])},
         partial(decode.run, x.q[:3], x.cache): {"kv_cache_sf": x.k, "window_left": 3},
         partial(prefill.plan, x.qo_indptr, *x.csr, HEADS, KV_HEADS, DIM, PAGE): {
             "prefix_len_ptr": x.qo_indptr,
             "token_pos_in_items_len": 4,
         },
-        partial(shim.single_prefill_with_kv_cache, x.q, x.k, x.v): {"scale_q": x.q, "o_dtype": torch.float32},
+        partial(shim.single_prefill_with_kv_cache, x.q, x.k, x.v): {"scale_q": x.q, "o_dtype": torch.int8},
     }.items():
         for name, value in options.items():
             with pytest.raises(bc.Unsupported, match=name):
@@ -407,6 +407,20 @@ def test_hints_spare_room_and_values_that_mean_off_are_taken(x):
         got = wrapper.run(x.q, x.k, x.v, out=out)
         assert got.dtype == torch.float16 and (out is None or got is out)
         assert_close(got, want, TOLERANCE)
+
+
+def test_fp8_queries_take_scales_for_each_head(x):
+    q, k, v, cache = (tensor.to(torch.float8_e4m3fn) for tensor in (x.q, x.k, x.v, x.cache))
+    by_head = [torch.linspace(0.2, 0.6, heads, device=q.device) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+    scales = dict(zip(("q_scale", "k_scale", "v_scale"), by_head, strict=True))
+    got = shim.single_prefill_with_kv_cache(q, k, v, *by_head, o_dtype=torch.float16)
+    assert got.dtype == torch.float16
+    assert_close(got, reference("attention", q, k, v, **scales), TOLERANCE)
+    wrapper = shim.BatchPrefillWithPagedKVCacheWrapper(x.workspace)
+    wrapper.plan(x.qo_indptr, *x.csr, HEADS, KV_HEADS, DIM, PAGE, q_data_type=q.dtype)
+    got, scales["q_scale"] = wrapper.run(q, cache, *by_head, q_scale=0.5), by_head[0] / 2
+    assert got.dtype == torch.bfloat16
+    assert_close(got, reference("paged_attention", q, *cache.unbind(1), TABLE, Q_LENS, **scales), TOLERANCE)
 
 
 def test_sparse_patterns_that_do_not_fit_are_refused(x):

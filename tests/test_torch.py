@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from torch_helpers import assert_close, captured, needs_cuda, reference, torch
@@ -54,6 +56,24 @@ def test_a_compiled_step_attends_to_what_it_appended(place):
     got = compiled(step, place)(k_pages := k_pages.clone(), v_pages := v_pages.clone())
     assert torch.equal(k_pages.flatten(0, 1)[slots], k) and torch.equal(v_pages.flatten(0, 1)[slots], v)
     assert_close(got, reference("paged_attention", q, k_pages, v_pages, bc.PageTable(PAGES, [20, 3], 8)))
+
+
+def test_a_compiled_latent_step_with_fp8_queries(place):
+    q, rows, stored = (torch.randn(*shape, 64, device=place) for shape in ((2, 4), (2, 1), (6, 8, 1)))
+    q, stored = q.to(torch.float8_e4m3fn), stored.to(torch.float8_e4m3fn)
+    pages, lengths, slots = (torch.tensor(x, device=place) for x in (PAGES, [20, 3], [35, 2]))
+    table, q_scale = bc.PageTable(PAGES, [20, 3], 8), torch.tensor(0.25, device=place)
+    plan = ops.AttentionPlan(table, **SHAPE | {"num_kv_heads": 1}, v_head_dim=48, dtype=q.dtype, out_dtype="float32")
+
+    def step(stored):
+        ops.append_kv(rows, None, stored, None, slots)
+        attend = partial(ops.paged_attention, q, stored, stored[..., :48], pages, lengths, q_scale=0.25)
+        return attend(), attend(out_dtype="float16"), plan.run(q, stored, stored[..., :48], q_scale=q_scale)
+
+    results = compiled(step, place)(stored)
+    assert torch.equal(stored.float().flatten(0, 1)[slots], rows.to(q.dtype).float())
+    assert [x.dtype for x in results] == [torch.bfloat16, torch.float16, torch.float32]
+    assert_close(results, (reference("paged_attention", q, stored, stored[..., :48], table, q_scale=0.25),) * 3, 0.05)
 
 
 def test_a_compiled_append_writes_int8_scales(place):

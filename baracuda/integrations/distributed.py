@@ -174,6 +174,12 @@ def _by_heads(
             if len(options[name]) != heads:
                 raise bc.InvalidInput(f"{op}: expected {name} for all {heads} heads, got {len(options[name])}")
             local[name] = options[name][own]
+    if np.ndim(q_scale := options.get("q_scale")) and np.shape(q_scale)[-1] > 1:
+        q_scale = torch.as_tensor(q_scale)
+        if q_scale.shape[-1] not in (heads, kv_heads.sum()):
+            raise bc.InvalidInput(f"{op}: expected q_scale for all {heads} heads, got shape {tuple(q_scale.shape)}")
+        share = heads // q_scale.shape[-1]
+        local["q_scale"] = q_scale[..., own.start // share : own.stop // share]
     if (score_mod := options.get("score_mod")) is not None:
         local["score_mod"] = lambda score, head, q_pos, kv_pos: score_mod(score, head + first, q_pos, kv_pos)
 

@@ -27,6 +27,8 @@ __all__ = [
     "verify_chain",
 ]
 
+_TORCH_FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
 
 class _NoGradient(bc.Unsupported, RuntimeError):
     """Also a RuntimeError, as torch's own refusals of a backward pass are."""
@@ -101,6 +103,10 @@ class _Op:
                 raise bc.InvalidInput(f"{self._name}: expected options among {known}; got {option!r}")
             if "Tensor" in self._options[option] and isinstance(value, list | tuple | np.ndarray):
                 options[option] = torch.as_tensor(value)
+            elif self._options[option] == "ScalarType" and not (value is None or isinstance(value, torch.dtype)):
+                if value not in _TORCH_FLOATS:
+                    raise bc.InvalidInput(f"{self._name}: expected {option} to be a torch float type, got {value!r}")
+                options[option] = _TORCH_FLOATS[value]
             elif self._options[option] == "Tensor" and not (value is None or isinstance(value, Tensor)):
                 raise bc.InvalidInput(f"{self._name}: expected {option} to be a tensor, got {type(value).__name__}")
         values = []
@@ -113,6 +119,7 @@ class _Op:
 
 
 _SCALES = {"k_scale": "Tensor|float", "v_scale": "Tensor|float"}
+_FP8_QUERIES = {"q_scale": "Tensor|float", "out_dtype": "ScalarType"}
 _ATTENTION = {
     "scale": "float",
     "causal": "bool",
@@ -128,6 +135,7 @@ _ATTENTION = {
     "return_lse": "bool",
     "batch_invariant": "bool",
     "device": "str",
+    **_FP8_QUERIES,
 }
 _DRAW = {"seed": "Tensor|SymInt", "step": "Tensor|SymInt", "device": "str"}
 _SAMPLING = {
@@ -144,8 +152,11 @@ _plans: "weakref.WeakValueDictionary[int, AttentionPlan]" = weakref.WeakValueDic
 _plan_numbers = itertools.count()
 
 
-def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any, return_lse: bool = False, **__: Any) -> list[Tensor]:
-    out = q.new_empty((*q.shape[:-1], v.shape[-1]))
+def _attention_shapes(
+    q: Tensor, k: Tensor, v: Tensor, *_: Any, return_lse: bool = False, out_dtype: Any = None, **__: Any
+) -> list[Tensor]:
+    default = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=out_dtype or default)
     return [out, q.new_empty(q.shape[:-1], dtype=torch.float32)] if return_lse else [out]
 
 
@@ -166,7 +177,10 @@ def _run_paged(q: Tensor, k: Tensor, v: Tensor, pages: Tensor, lengths: Tensor, 
     return bc.paged_attention(q, k, v, bc.PageTable.from_block_table(pages, lengths, page_size), q_lens, **options)
 
 
-def _run_plan(q: Tensor, k: Tensor, v: Tensor, plan: int, return_lse: bool = False, **options: Any) -> Any:
+def _run_plan(
+    q: Tensor, k: Tensor, v: Tensor, plan: int, return_lse: bool = False, out_dtype: Any = None, **options: Any
+) -> Any:
+    """The plan knows `return_lse` and `out_dtype`, which are given for the results' shapes."""
     if plan not in _plans:
         raise bc.InvalidInput("AttentionPlan: expected the plan that was traced to be alive in this process")
     return bc.AttentionPlan.run(_plans[plan], q, k, v, **options)
@@ -187,13 +201,13 @@ _paged = _Op(
 _planned = _Op(
     "planned_attention",
     f"{_QKV}, SymInt plan",
-    {**_SCALES, "sinks": "Tensor", "return_lse": "bool"},
+    {**_SCALES, "sinks": "Tensor", "return_lse": "bool", **_FP8_QUERIES},
     _run_plan,
     _attention_shapes,
 )
 _append = _Op(
     "append_kv",
-    "Tensor k, Tensor v, Tensor(a!) k_pages, Tensor(b!) v_pages, Tensor slots, "
+    "Tensor k, Tensor? v, Tensor(a!) k_pages, Tensor(b!)? v_pages, Tensor slots, "
     "Tensor(c!)? k_token_scales, Tensor(d!)? v_token_scales",
     {**_SCALES, "layout": "str", "device": "str"},
     lambda *arrays, **options: bc.append_kv(*arrays[:5], **{"k_scale": arrays[5], "v_scale": arrays[6], **options}),
@@ -249,16 +263,19 @@ class AttentionPlan(bc.AttentionPlan):
     def __init__(self, table: Any, q_lens: Any = None, **configuration: Any) -> None:
         super().__init__(table, q_lens, **configuration)
         self._number, self._returns_lse = next(_plan_numbers), bool(configuration.get("return_lse"))
+        self._out_dtype = _TORCH_FLOATS[self.info.configuration["out_dtype"]]
         _plans[self._number] = self
 
     def run(self, q: Any, k: Any, v: Any, **options: Any) -> Any:
         """As `baracuda.AttentionPlan.run`. Under a compiler, which owns memory and streams, no `out` or `stream`."""
         if not torch.compiler.is_compiling():
             return super().run(q, k, v, **options)
-        return _planned.apply(q, k, v, self._number, return_lse=self._returns_lse, **options)
+        return _planned.apply(q, k, v, self._number, return_lse=self._returns_lse, out_dtype=self._out_dtype, **options)
 
 
-def append_kv(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor, **options: Any) -> None:
+def append_kv(
+    k: Tensor, v: Tensor | None, k_pages: Tensor, v_pages: Tensor | None, slots: Tensor, **options: Any
+) -> None:
     """Stores rows of k and v at their slots, in place."""
     # Only the scales of INT8 pages are written, and a compiler must be told which tensors are.
     written = [options.pop(name, None) if k_pages.dtype == torch.int8 else None for name in _SCALES]

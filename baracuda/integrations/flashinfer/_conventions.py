@@ -2,17 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 import baracuda as bc
 
 from ... import dtypes
-from ...dtypes import HostArray
+from ...dtypes import DType, HostArray
 from ...layouts import integer_array
 
 LOG2_E = math.log2(math.e)
@@ -37,13 +36,12 @@ def check_layout(op: str, kv_layout: str) -> None:
         raise bc.InvalidInput(f"{op}: expected kv_layout 'NHD' or 'HND', got {kv_layout!r}")
 
 
-def output_dtype(op: str, name: str, wanted: Any, q_dtype: Any) -> torch.dtype | None:
-    """The type to convert the output to, or None to leave it in q's."""
-    if wanted is None or (dtype := dtypes.resolve(wanted, op)) == dtypes.resolve(q_dtype, op):
+def output_dtype(op: str, name: str, wanted: Any) -> DType | None:
+    if wanted is None:
         return None
-    if dtype.name not in ("float16", "bfloat16"):
-        raise bc.Unsupported(f"{op}: {name}={wanted} is not supported; expected a 16-bit float or q's type, {q_dtype}")
-    return torch.float16 if dtype.name == "float16" else torch.bfloat16
+    if (dtype := dtypes.resolve(wanted, op)) not in dtypes.FLOATS:
+        raise bc.Unsupported(f"{op}: {name}={wanted} is not supported; expected {dtypes.names(dtypes.FLOATS)}")
+    return dtype
 
 
 def on_host(values: Any) -> Any:
@@ -152,9 +150,23 @@ def check_lse(op: str, options: dict[str, Any]) -> None:
         raise bc.Unsupported(f"{op}: return_lse is not supported with pos_encoding_mode='ALIBI'")
 
 
-def score_scale(q_scale: Any, k_scale: Any) -> Any:
-    """Both multiply every score, so K's scale can carry q's."""
-    return k_scale if q_scale is None else q_scale if k_scale is None else q_scale * k_scale
+def all_scales(op: str, q: Tensor, by_head: Sequence[Any], *scales: Any) -> dict[str, Any]:
+    """q's, K's and V's. With FP8 queries FlashInfer takes a second three, `by_head`, in the place of JIT arguments."""
+    if len(by_head) != 3 or q.element_size() != 1:
+        refuse(op, jit_args=by_head)
+        return dict(zip(("q_scale", "k_scale", "v_scale"), scales, strict=True))
+    return {
+        f"{name}_scale": b if a is None else a if b is None else a * b
+        for name, a, b in zip("qkv", by_head, scales, strict=True)
+    }
+
+
+def fp8_scales(op: str, q: Tensor, scale_q: Any, scale_k: Any, scale_v: Any) -> tuple[Any, ...]:
+    """`by_head`, from a call that names them. FlashInfer ignores them unless q is FP8."""
+    if q.element_size() == 1:
+        return scale_q, scale_k, scale_v
+    refuse(op, scale_q=scale_q, scale_k=scale_k, scale_v=scale_v)
+    return ()
 
 
 def single_attention(op: str, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, **options: Any) -> Any:

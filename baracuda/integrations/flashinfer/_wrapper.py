@@ -11,15 +11,16 @@ from torch import Tensor
 import baracuda as bc
 
 from ... import dtypes
+from ...ops.attention.spec import default_out_dtype
 from ._conventions import (
     LOG2_E,
+    all_scales,
     check_backend,
     check_layout,
     check_lse,
     on_host,
     refuse,
     score_options,
-    score_scale,
     split_cache,
 )
 
@@ -36,7 +37,6 @@ class Wrapper:
         self._capacities: dict[str, Any] = {}
         self._configuration: dict[str, Any] = {}
         self._plan: bc.AttentionPlan | None = None
-        self._out_dtype: torch.dtype | None = None
         # The batch that the plan was built on, which fixes its capacities, and the latest one.
         self._first_batch: tuple[Any, ...] = ()
         self._batch: tuple[Any, ...] = ()
@@ -75,23 +75,24 @@ class Wrapper:
         if stated is not None and not np.array_equal(np.ravel(on_host(stated)), planned):
             raise bc.Unsupported(f"{self._op}: {name} that differ from the lengths in the indptr are not supported")
 
-    def _adopt(self, keys: Any, q_lens: Any, masks: Any, out_dtype: torch.dtype | None, **configuration: Any) -> None:
+    def _adopt(self, keys: Any, q_lens: Any, masks: Any, out_dtype: Any, **configuration: Any) -> None:
         dtype, stored = dtypes.resolve(configuration["dtype"], self._op), configuration["kv_dtype"]
         configuration |= {"dtype": dtype, "kv_dtype": dtypes.resolve(dtype if stored is None else stored, self._op)}
+        configuration["out_dtype"] = default_out_dtype(dtype) if out_dtype is None else out_dtype
         described = configuration | {"page_size": getattr(keys, "page_size", None), "custom_mask": masks is not None}
         # Capacities also fix the room for masks, which nothing bounds outside a graph.
         may_outgrow = masks is not None and "max_pages" in described
         if self._plan is not None and described == self._configuration and not may_outgrow:
             for plan in (self._plan, *self._variants.values()):
                 plan.update(keys, q_lens, masks)
-            self._batch, self._out_dtype = (keys, q_lens, masks), out_dtype
+            self._batch = keys, q_lens, masks
             return
         if self._plan is not None and self.is_cuda_graph_enabled:
             # A captured graph would go on running the old plan.
             changed = sorted(name for name in described if described[name] != self._configuration.get(name))
             raise bc.InvalidInput(f"{self._op}: expected only the batch to change under use_cuda_graph, got {changed}")
         self._plan = self._build(keys, q_lens, masks, described)
-        self._configuration, self._variants, self._out_dtype = described, {}, out_dtype
+        self._configuration, self._variants = described, {}
         self._first_batch = self._batch = keys, q_lens, masks
 
     def _build(self, keys: Any, q_lens: Any, masks: Any, described: dict[str, Any]) -> bc.AttentionPlan:
@@ -139,19 +140,13 @@ class Wrapper:
             raise bc.InvalidInput(f"{self._op}: expected plan() before run()")
         if "max_q_tokens" in self._configuration and len(q) != (rows := self._batch[1].sum()):
             raise bc.InvalidInput(f"{self._op}: expected q to have the planned {rows} rows, got {len(q)}")
-        dtype, shape = self._out_dtype, (*q.shape[:-1], v.shape[-1])
-        if dtype and out is not None and (out.dtype, out.shape) != (dtype, shape):
-            given = f"{out.dtype} of shape {list(out.shape)}"
-            raise bc.InvalidInput(f"{self._op}: expected out to be {dtype} of shape {list(shape)}, got {given}")
         if lse is None and not return_lse:
-            result = self._plan.run(q, k, v, out=None if dtype else out, **scales)
+            result = self._plan.run(q, k, v, out=out, **scales)
         else:
             check_lse(self._op, self._configuration)
             lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if lse is None else lse
-            result, _ = self._plan.run(q, k, v, out=None if dtype else out, lse_out=lse, **scales)
+            result, _ = self._plan.run(q, k, v, out=out, lse_out=lse, **scales)
             lse.mul_(LOG2_E)
-        if dtype:
-            result = result.to(dtype) if out is None else out.copy_(result)
         return (result, lse) if return_lse else result
 
 
@@ -177,14 +172,14 @@ class PagedWrapper(Wrapper):
         **lacking: Any,
     ) -> Any:
         """The output, or (output, base-2 lse)."""
-        if args or lacking:
-            refuse(self._op, jit_args=args, **lacking)
+        if lacking:
+            refuse(self._op, **lacking)
         window = None if window_left is None or window_left < 0 else window_left
         if window_left is not None and window != self._configuration.get("window_left", window):
             raise bc.Unsupported(f"{self._op}: a window_left other than the planned one is not supported")
         k, v = split_cache(self._op, paged_kv_cache, self._layout)
-        k_scale = score_scale(q_scale, k_scale)
-        return self._run(q, k, v, out, lse, return_lse, k_scale=k_scale, v_scale=v_scale, sinks=sinks)
+        scales = all_scales(self._op, q, args, q_scale, k_scale, v_scale)
+        return self._run(q, k, v, out, lse, return_lse, sinks=sinks, **scales)
 
     def run_return_lse(self, *args: Any, **options: Any) -> Any:
         return self.run(*args, return_lse=True, **options)

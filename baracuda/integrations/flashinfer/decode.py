@@ -7,8 +7,9 @@ from torch import Tensor
 
 import baracuda as bc
 
+from ... import dtypes
 from ...layouts import whole_number
-from ._conventions import output_dtype, refuse, score_options, score_scale, single_attention, snapshot
+from ._conventions import output_dtype, refuse, score_options, single_attention, snapshot
 from ._deprecated import DecodeForward
 
 
@@ -34,7 +35,7 @@ def single_decode_with_kv_cache(
     if q.ndim != 2:
         raise bc.InvalidInput(f"{op}: expected q of shape [heads, head_dim], got {list(q.shape)}")
     options = score_options(op, len(q), True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
-    options |= {"layout": kv_layout, "k_scale": score_scale(q_scale, k_scale), "v_scale": v_scale}
+    options |= {"layout": kv_layout, "q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
     result = single_attention(op, q[None], k, v, return_lse, **options)
     return (result[0][0], result[1][0]) if return_lse else result[0]
 
@@ -96,7 +97,7 @@ class BatchDecodeWithPagedKVCacheWrapper(DecodeForward):
             table,
             indices,
             q_len_per_req,
-            output_dtype(op, "o_data_type", o_data_type, dtype),
+            output_dtype(op, "o_data_type", o_data_type),
             num_heads=num_qo_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
@@ -169,16 +170,18 @@ def fast_decode_plan(
     op = "fast_decode_plan"
     if not isinstance(self, BatchDecodeWithPagedKVCacheWrapper):
         raise bc.InvalidInput(f"{op}: expected a BatchDecodeWithPagedKVCacheWrapper, got {type(self).__name__}")
+    planned = self._configuration
+    dtype = dtypes.resolve(q_data_type or data_type or planned.get("dtype", "float16"), op)
     self._plan_decode(
         bc.PageTable.from_csr(indptr, indices, last_page_len, page_size),
         indices,
         q_len_per_req,
-        self._out_dtype,
+        planned["out_dtype"] if planned and planned["dtype"] == dtype else None,
         num_heads=num_qo_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        dtype=q_data_type or data_type or self._configuration.get("dtype", "float16"),
-        kv_dtype=kv_data_type or data_type or self._configuration.get("kv_dtype"),
+        dtype=dtype,
+        kv_dtype=kv_data_type or data_type or planned.get("kv_dtype"),
         batch_invariant=disable_split_kv or (fixed_split_size or 0) > 0,
         **score_options(op, num_qo_heads, True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale),
     )

@@ -8,15 +8,16 @@ from torch import Tensor
 import baracuda as bc
 
 from ._conventions import (
+    all_scales,
     check_backend,
     custom_masks,
+    fp8_scales,
     lengths,
     on_host,
     output_dtype,
     paged_lengths,
     refuse,
     score_options,
-    score_scale,
     single_attention,
     snapshot,
 )
@@ -50,17 +51,16 @@ def single_prefill_with_kv_cache(
 ) -> Any:
     """Attention of one sequence's queries, [tokens, heads, D], over its keys."""
     op = "single_prefill_with_kv_cache"
-    refuse(op, scale_q=scale_q, scale_k=scale_k, scale_v=scale_v, kv_cache_sf=kv_cache_sf)
+    refuse(op, kv_cache_sf=kv_cache_sf)
     check_backend(op, backend)
-    dtype = output_dtype(op, "o_dtype", o_dtype, q.dtype) or q.dtype
     if q.ndim != 3 or k.ndim != 3:
         raise bc.InvalidInput(f"{op}: expected q and k with 3 axes, got {list(q.shape)} and {list(k.shape)}")
     masks = custom_masks(op, custom_mask, packed_custom_mask, [len(q)], [k.shape[kv_layout == "HND"]])
     causal = causal and masks is None
     options = score_options(op, q.shape[1], causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
-    options |= {"mask": masks, "layout": kv_layout, "k_scale": k_scale, "v_scale": v_scale}
-    result = single_attention(op, q, k, v, return_lse, **options)
-    return (result[0].to(dtype), result[1]) if return_lse else result.to(dtype)
+    options |= {"mask": masks, "layout": kv_layout, "out_dtype": output_dtype(op, "o_dtype", o_dtype)}
+    scales = all_scales(op, q, fp8_scales(op, q, scale_q, scale_k, scale_v), None, k_scale, v_scale)
+    return single_attention(op, q, k, v, return_lse, **options, **scales)
 
 
 single_prefill_with_kv_cache_return_lse = partial(single_prefill_with_kv_cache, return_lse=True)
@@ -141,7 +141,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedPrefillForward):
             table,
             q_lens,
             masks,
-            output_dtype(op, "o_data_type", o_data_type, q_data_type),
+            output_dtype(op, "o_data_type", o_data_type),
             num_heads=num_qo_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim_qk,
@@ -226,7 +226,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(RaggedPrefillForward):
             kv_lens,
             q_lens,
             masks,
-            output_dtype(op, "o_data_type", o_data_type, q_data_type),
+            output_dtype(op, "o_data_type", o_data_type),
             num_heads=num_qo_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim_qk,
@@ -254,10 +254,10 @@ class BatchPrefillWithRaggedKVCacheWrapper(RaggedPrefillForward):
         **lacking: Any,
     ) -> Any:
         """The output, or (output, base-2 lse). k and v may have spare tokens."""
-        refuse(self._op, jit_args=args, **lacking)
+        refuse(self._op, **lacking)
         if not self.is_cuda_graph_enabled:
             k, v = (x[self._keys] if self._layout == "NHD" else x[:, self._keys] for x in (k, v))
-        return self._run(q, k, v, out, lse, return_lse, k_scale=score_scale(q_scale, k_scale), v_scale=v_scale)
+        return self._run(q, k, v, out, lse, return_lse, **all_scales(self._op, q, args, q_scale, k_scale, v_scale))
 
     def run_return_lse(self, *args: Any, **options: Any) -> Any:
         return self.run(*args, return_lse=True, **options)

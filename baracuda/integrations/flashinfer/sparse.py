@@ -11,7 +11,7 @@ from torch import Tensor
 import baracuda as bc
 
 from ...layouts import integer_array, whole_number
-from ._conventions import custom_masks, lengths, on_host, output_dtype, refuse, score_options
+from ._conventions import all_scales, custom_masks, fp8_scales, lengths, on_host, output_dtype, refuse, score_options
 from ._deprecated import Forward
 
 
@@ -80,7 +80,7 @@ class BlockSparseAttentionWrapper(_SparseWrapper):
             table,
             q_lens,
             masks,
-            output_dtype(op, "o_data_type", o_data_type, q_data_type),
+            output_dtype(op, "o_data_type", o_data_type),
             num_heads=num_qo_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
@@ -111,11 +111,11 @@ class BlockSparseAttentionWrapper(_SparseWrapper):
         enable_pdl: bool | None = None,
     ) -> Any:
         """q is [M, heads, D], and k and v are [N, kv heads, D]. The output, or (output, base-2 lse)."""
-        refuse(self._op, scale_q=scale_q, scale_k=scale_k, scale_v=scale_v)
+        scales = all_scales(self._op, q, fp8_scales(self._op, q, scale_q, scale_k, scale_v), None, None, None)
         for name, x in (("k", k), ("v", v)):
             self._check_rows(name, x, (self.N, self._configuration.get("num_kv_heads", 0)))
         k, v = (x.unflatten(0, (self.N // self.C, self.C)) for x in (k, v))
-        return self._run(q, k, v, out, lse, return_lse)
+        return self._run(q, k, v, out, lse, return_lse, **scales)
 
     def forward(
         self,
