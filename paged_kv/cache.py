@@ -18,7 +18,7 @@ from baracuda.errors import InvalidInput, Unsupported
 from baracuda.layouts import PageTable, checked_int32, integer_array, lives_on_device, unwrapped, whole_number
 from baracuda.ops.attention.api import cached_attention
 from baracuda.ops.call import Call
-from baracuda.ops.kv.spec import check_rows, host_slots, pool_spec
+from baracuda.ops.kv.spec import CHUNK, check_unstored, checked_rows, host_slots, pool_spec
 
 from .allocator import checked_policy
 from .defrag import Defragmentation
@@ -49,7 +49,7 @@ class PagedKVCache:
     """Keys and values of many sequences and layers in one pool of pages, sized by `num_pages` or by `max_bytes`.
 
     An FP8 cache takes `k_scale` and `v_scale`: a scalar, one for each layer, or one for each layer and head.
-    It is for one thread at a time.
+    With `latent_dim`, only K is stored, and V is its first so many lanes. It is for one thread at a time.
     """
 
     def __init__(
@@ -65,10 +65,17 @@ class PagedKVCache:
         k_scale: Any = None,
         v_scale: Any = None,
         device: Any = None,
+        latent_dim: int | None = None,
     ) -> None:
         op = "PagedKVCache"
         self.num_layers = whole_number(op, "num_layers", num_layers, 1)
-        one_page = pool_spec(op, 1, page_size, num_kv_heads, head_dim, head_dim, dtype)
+        v_head_dim = head_dim if latent_dim is None else None
+        one_page = pool_spec(op, 1, page_size, num_kv_heads, head_dim, v_head_dim, dtype)
+        self.latent_dim = None if latent_dim is None else whole_number(op, "latent_dim", latent_dim, 1)
+        if self.latent_dim and (self.latent_dim % CHUNK or self.latent_dim > one_page.head_dim):
+            raise InvalidInput(
+                f"{op}: expected latent_dim to be a multiple of {CHUNK} up to head_dim={head_dim}, got {latent_dim}"
+            )
         self._page_bytes, self._fixed_bytes = (
             page_bytes(one_page, self.num_layers),
             fixed_bytes(one_page, self.num_layers),
@@ -79,14 +86,14 @@ class PagedKVCache:
             budget = whole_number(op, "max_bytes", max_bytes, self._fixed_bytes + self._page_bytes)
             num_pages = (budget - self._fixed_bytes) // self._page_bytes
         spec = pool_spec(
-            op, whole_number(op, "num_pages", num_pages, 1), page_size, num_kv_heads, head_dim, head_dim, dtype
+            op, whole_number(op, "num_pages", num_pages, 1), page_size, num_kv_heads, head_dim, v_head_dim, dtype
         )
         self._total_bytes = spec.num_pages * self._page_bytes + self._fixed_bytes
         too_large = f"{op}: {spec.num_pages} pages take {self._total_bytes} bytes, which is more than can be allocated"
         if self._total_bytes > _MAX_BYTES:
             raise Unsupported(too_large)
         try:
-            self._storage = Storage(op, device, spec, self.num_layers, k_scale, v_scale)
+            self._storage = Storage(op, device, spec, self.num_layers, k_scale, v_scale, self.latent_dim)
             self.ledger = PageLedger(spec.num_pages, spec.page_size, self._storage)
         except MemoryError as error:
             raise Unsupported(too_large) from error
@@ -239,7 +246,7 @@ class PagedKVCache:
         """What attention takes as `k_scale` and `v_scale` with `pages(layer)`: None unless the cache is 8-bit."""
         return self._storage.scales[self._layer("scales", layer)]
 
-    def write(self, layer: int, slots: Any, k: Any, v: Any, *, stream: Any = None) -> None:
+    def write(self, layer: int, slots: Any, k: Any, v: Any = None, *, stream: Any = None) -> None:
         """Stores k and v, `[T, kv_heads, D]`, in one layer. `slots` come from `reserve`, or are any integer array."""
         op = "write"
         layer = self._layer(op, layer)
@@ -267,7 +274,7 @@ class PagedKVCache:
                     state.unwritten.discard(start)
 
     @atomic
-    def append(self, seq: int, k: Any, v: Any, *, layer: int | None = None, stream: Any = None) -> None:
+    def append(self, seq: int, k: Any, v: Any = None, *, layer: int | None = None, stream: Any = None) -> None:
         """Adds tokens: `[layers, T, kv_heads, D]` or a list with an array for each layer.
 
         With `layer`, k and v are `[T, kv_heads, D]` and go to the end of that layer alone.
@@ -276,13 +283,15 @@ class PagedKVCache:
         (self.ledger.even_state if layer is None else self.ledger.state)(op, seq)
         call = Call(op, self.device, stream, k[0] if isinstance(k, list | tuple) and k else k)
         layers = range(self.num_layers) if layer is None else range(index := self._layer(op, layer), index + 1)
-        keys, values = (
-            [call.view(name, x)] if layer is not None else self._split(call, name, x)
-            for name, x in (("k", k), ("v", v))
-        )
+        check_unstored(op, self._storage.spec, v=v)
+
+        def by_layer(name: str, x: Any) -> list[Array]:
+            return self._split(call, name, x) if layer is None else [call.view(name, x)]
+
+        keys, values = by_layer("k", k), [None] * len(layers) if self.latent_dim else by_layer("v", v)
         count = keys[0].shape[0] if keys[0].ndim else 0
         for rows in zip(keys, values, strict=True):
-            check_rows(op, self._storage.spec, *rows, count)
+            checked_rows(call, self._storage.spec, *rows, count)
         slots = self.ledger.append(seq, layers, self.num_layers, count)
         with self._joined(op, stream):
             uploaded = call.input("slots", slots)

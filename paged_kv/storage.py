@@ -20,7 +20,7 @@ from baracuda.ops.call import Call
 from baracuda.ops.kv.append import record_append
 from baracuda.ops.kv.kernels import move_kernel, word_bytes_for
 from baracuda.ops.kv.move import record_moves
-from baracuda.ops.kv.spec import PoolSpec, check_divisors
+from baracuda.ops.kv.spec import PoolSpec, check_divisors, check_unstored
 from baracuda.ops.plan import Plan, PlanInfo
 
 FP8 = (dtypes.E4M3, dtypes.E5M2)
@@ -31,34 +31,38 @@ _STAGING_BYTES = 32 << 20
 def page_bytes(spec: PoolSpec, num_layers: int) -> int:
     """A page's K and V in all layers, with INT8's scales."""
     row = spec.head_dim * spec.kv_dtype.itemsize + (dtypes.BF16.itemsize if spec.kv_dtype == dtypes.I8 else 0)
-    return 2 * num_layers * spec.page_size * spec.num_kv_heads * row
+    return len(spec.dims) * num_layers * spec.page_size * spec.num_kv_heads * row
 
 
 def fixed_bytes(spec: PoolSpec, num_layers: int) -> int:
     """FP8's scales, which belong to no page."""
-    return 2 * num_layers * spec.num_kv_heads * dtypes.F32.itemsize if spec.kv_dtype in FP8 else 0
+    return len(spec.dims) * num_layers * spec.num_kv_heads * dtypes.F32.itemsize if spec.kv_dtype in FP8 else 0
 
 
 class Storage(Plan):
     """It is a plan so that a write of the same arrays as before only submits its launch."""
 
-    def __init__(self, op: str, device: Any, spec: PoolSpec, num_layers: int, k_scale: Any, v_scale: Any) -> None:
+    def __init__(
+        self, op: str, device: Any, spec: PoolSpec, num_layers: int, k_scale: Any, v_scale: Any, latent_dim: int | None
+    ) -> None:
+        """With `latent_dim`, `spec` has no V, and a layer's V and its scales are views of K's."""
         super().__init__("write", device)
-        self.spec = spec
+        self.spec, sides = spec, len(spec.dims)
+        check_unstored(op, spec, v_scale=v_scale)
         divisors = _fp8_scales(op, spec, num_layers, k_scale=k_scale, v_scale=v_scale)
         _check_binding_limit(op, self.device, spec)
         shape = (spec.num_pages, spec.page_size, spec.num_kv_heads, spec.head_dim)
-        pools = self._allocate(2 * num_layers, shape, spec.kv_dtype)
-        self.pages = _by_layer(pools)
+        pools = self._allocate(sides * num_layers, shape, spec.kv_dtype)
+        self.pages = [(k, v[..., :latent_dim]) for k, v in _by_layer(pools, sides)]
         self.scales: list[tuple[Any, Any]] = [(None, None)] * num_layers
         if spec.kv_dtype == dtypes.I8:
-            scale_pools = self._allocate(2 * num_layers, shape[:-1], dtypes.BF16)
-            self.scales = _by_layer(scale_pools)
+            scale_pools = self._allocate(sides * num_layers, shape[:-1], dtypes.BF16)
+            self.scales = _by_layer(scale_pools, sides)
             pools += scale_pools
         elif divisors is not None:
-            (pool,) = self._allocate(2 * num_layers, (spec.num_kv_heads,), dtypes.F32)
-            pool.set(divisors.reshape(pool.shape))
-            self.scales = _by_layer([pool])
+            (pool,) = self._allocate(sides * num_layers, (spec.num_kv_heads,), dtypes.F32)
+            pool.set(divisors[:, :sides].reshape(pool.shape))
+            self.scales = _by_layer([pool], sides)
         self._slots_in_use: Any = None
         self._page_rows, self._token_rows = ([_rows(pool, paged) for pool in pools] for paged in (True, False))
         if self.device.backend != "cpu":  # so that no fork or roll-back waits for a compiler
@@ -75,16 +79,20 @@ class Storage(Plan):
         self._run((k, v, slots, layer), (), stream)
 
     def record_write(self, call: Call, layer: int, slots: Any, k: Any, v: Any) -> None:
-        record_append(call, self.spec, "NHD", k, v, *self.pages[layer], slots, *self.scales[layer])
+        k_scale, v_scale = self.scales[layer]
+        v_scale = None if self.spec.v_head_dim is None else v_scale
+        record_append(call, self.spec, "NHD", k, v, *self.pages[layer], slots, k_scale, v_scale)
 
     def read(self, layer: int, pages: Int32s, length: int) -> tuple[HostArray, HostArray]:
-        stored = self._gather(
-            [*self.pages[layer], *(self.scales[layer] if self.spec.kv_dtype == dtypes.I8 else ())], pages
-        )
-        k, v, *scales = (array.reshape(-1, *array.shape[2:])[:length].astype(np.float32) for array in stored)
+        sides = len(self.spec.dims)
+        banks = [*self.pages[layer][:sides], *(self.scales[layer][:sides] if self.spec.kv_dtype == dtypes.I8 else ())]
+        stored = [x.reshape(-1, *x.shape[2:])[:length].astype(np.float32) for x in self._gather(banks, pages)]
+        rows, scales = stored[:sides], stored[sides:]
         if self.spec.kv_dtype in FP8:
-            scales = [scale.numpy() for scale in self.scales[layer]]
-        return (k * scales[0][..., None], v * scales[1][..., None]) if scales else (k, v)
+            scales = [scale.numpy() for scale in self.scales[layer][:sides]]
+        if scales:
+            rows = [x * scale[..., None] for x, scale in zip(rows, scales, strict=True)]
+        return rows[0], rows[-1][..., : self.pages[layer][1].shape[-1]]
 
     def copy_pages(self, sources: Int32s, targets: Int32s) -> None:
         _copy_rows(self._page_rows, sources, self._page_rows, targets)
@@ -166,9 +174,9 @@ def _bank_stride(shape: tuple[int, ...], dtype: DType) -> int:
     return round_up(math.prod(shape), _BANK_ALIGNMENT // dtype.itemsize)
 
 
-def _by_layer(pools: list[Array]) -> list[tuple[Array, Array]]:
+def _by_layer(pools: list[Array], sides: int) -> list[tuple[Array, Array]]:
     banks = [pool[index] for pool in pools for index in range(len(pool))]
-    return list(zip(banks[::2], banks[1::2], strict=True))
+    return list(zip(banks[::sides], banks[sides - 1 :: sides], strict=True))
 
 
 def _rows(pool: Array, paged: bool) -> Array:

@@ -161,7 +161,7 @@ def test_a_wrong_out_is_refused(device, out):
         bc.attention(Q, K, V, out=out, return_lse=isinstance(out, tuple), device=device)
 
 
-@pytest.mark.parametrize("dim", [12, 520])
+@pytest.mark.parametrize("dim", [12, 584])
 def test_a_head_dim_beyond_the_limits_is_refused(device, dim):
     x = np.zeros((1, 1, dim), np.float16)
     with pytest.raises(bc.Error, match=str(dim)):

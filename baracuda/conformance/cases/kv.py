@@ -24,7 +24,7 @@ def _rows(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Hos
 
 
 def _append(
-    row_type: DType, page_type: DType, heads: int, dims: tuple[int, int], page_size: int, layout: str, device: Device
+    row_type: DType, page_type: DType, heads: int, dims: tuple[int, ...], page_size: int, layout: str, device: Device
 ) -> Iterator[Comparison]:
     rng = np.random.default_rng(0)
     tokens, num_pages = 37, 48 // page_size + 1
@@ -34,13 +34,17 @@ def _append(
     fused = _rows(rng, (tokens, heads, sum(dims)), row_type)
     shape = (num_pages, page_size, heads) if layout == "NHD" else (num_pages, heads, page_size)
     exact: dict[str, HostArray] = {
-        f"{side}_pages": np.full((*shape, dim), 5, page_type) for side, dim in zip("kv", dims, strict=True)
+        f"{side}_pages": np.full((*shape, dim), 5, page_type) for side, dim in zip("kv", dims, strict=False)
     }
+    scale_names = ("k_scale", "v_scale")[: len(dims)]
     if page_type == I8:
-        exact |= {name: np.full(shape, 5, BF16) for name in ("k_scale", "v_scale")}
-    divisors: dict[str, Any] = (
-        {"k_scale": 0.37, "v_scale": rng.uniform(0.01, 2, heads)} if page_type in (E4M3, E5M2) else {}
-    )
+        exact |= {name: np.full(shape, 5, BF16) for name in scale_names}
+    options: dict[str, Any] = {"layout": layout} | ({"v_pages": None} if len(dims) == 1 else {})
+    if page_type in (E4M3, E5M2):
+        options |= dict(zip(scale_names, (0.37, rng.uniform(0.01, 2, heads)), strict=False))
+
+    def sides(rows: Any) -> tuple[Any, Any]:
+        return rows[..., : dims[0]], None if len(dims) == 1 else rows[..., dims[0] :]
 
     got: dict[str, Any] = {name: device.array(array) for name, array in exact.items()}
     on_device = device.array(fused)
@@ -49,8 +53,8 @@ def _append(
         slots[17] = 2**32 + skipped  # its low word is a slot that nothing writes
     stored = np.concatenate([[0], slots]).astype(np.int64 if layout == "NHD" else np.int32)
     given = in_range if device.backend == "cpu" else device.array(stored)[1:]
-    append_kv(on_device[..., : dims[0]], on_device[..., dims[0] :], slots=given, layout=layout, **got, **divisors)
-    reference.append_kv(fused[..., : dims[0]], fused[..., dims[0] :], slots=slots, layout=layout, **exact, **divisors)
+    append_kv(*sides(on_device), slots=given, **got, **options)
+    reference.append_kv(*sides(fused), slots=slots, **exact, **options)
     for name, array in exact.items():
         yield Comparison(name, got[name].numpy(), array)
 
@@ -103,10 +107,17 @@ _APPENDS = [
     (F32, I8, 3, (24, 264), 3, "HND"),
     (F16, I8, 1, (8, 8), 1, "NHD"),
 ]
+# K alone.
+_LATENT_APPENDS = [
+    (BF16, BF16, 1, (576,), 64, "NHD"),
+    (BF16, E4M3, 1, (576,), 16, "NHD"),
+    (F16, I8, 2, (576,), 3, "HND"),
+]
 _MOVES = [(BF16, 8, 128, 4), (E4M3, 1, 8, 3), (I8, 3, 24, 3), (I8, 4, 16, 1)]
 _name = dtypes.SHORT_NAMES
 
 CASES = [
     *(Case(f"kv/append-{_name[row[0]]}-to-{_name[row[1]]}-{row[5]}", partial(_append, *row)) for row in _APPENDS),
+    *(Case(f"kv/append-latent-to-{_name[row[1]]}", partial(_append, *row)) for row in _LATENT_APPENDS),
     *(Case(f"kv/moves-{_name[row[0]]}-page{row[3]}", partial(_moves, *row)) for row in _MOVES),
 ]

@@ -19,7 +19,8 @@ from .spec import (
     PoolSpec,
     as_nhd,
     check_divisors,
-    check_rows,
+    check_unstored,
+    checked_rows,
     host_slots,
     spec_of_pages,
 )
@@ -52,10 +53,10 @@ def append_kv(
     """Stores row `t` of k and v, `[T, kv_heads, D]`, at `slots[t] = page * page_size + offset`; -1 skips it.
 
     FP8 pages store `x / scale`, saturated, with a scalar scale or one for each head. For INT8 pages the scales are
-    bf16 arrays of the pages' shape less D, which this fills in.
+    bf16 arrays of the pages' shape less D, which this fills in. With None for v and v_pages, K is stored alone.
     """
     call = Call("append_kv", device, stream, k_pages, v_pages, k, v)
-    spec = spec_of_pages(call.op, call.view("k_pages", k_pages), call.view("v_pages", v_pages), layout)
+    spec = spec_of_pages(call, k_pages, v_pages, layout)
     if not lives_on_device(slots):
         slots = host_slots(call.op, spec, slots)
     record_append(call, spec, layout, k, v, k_pages, v_pages, slots, k_scale, v_scale)
@@ -78,11 +79,11 @@ def record_append(
     slots = _place_slots(call, call.view("slots", slots))
     if slots.ndim != 1:
         raise call.error(f"expected 1-D slots, got shape {slots.shape}")
-    k, v = call.view("k", k), call.view("v", v)
-    check_rows(call.op, spec, k, v, len(slots))
-    as_they_are = k.dtype == v.dtype and k.dtype in ROW_TYPES
+    check_unstored(call.op, spec, v_scale=v_scale)
+    new = checked_rows(call, spec, k, v, len(slots))
+    as_they_are = all(rows.dtype == new["k"].dtype and rows.dtype in ROW_TYPES for rows in new.values())
     sides = {}
-    for side, rows, pages, scale in ("k", k, k_pages, k_scale), ("v", v, v_pages, v_scale):
+    for (side, rows), pages, scale in zip(new.items(), (k_pages, v_pages), (k_scale, v_scale), strict=False):
         rows = call.input(side, rows, layout=_layout(rows)) if as_they_are else call.values(side, rows, dtypes.F32)
         pages = call.view(f"{side}_pages", pages)
         scale = _scale(call, spec, f"{side}_scale", scale, pages, layout)

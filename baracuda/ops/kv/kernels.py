@@ -28,9 +28,11 @@ def _lanes(*dims: int) -> int:
 
 
 @functools.cache
-def append_kernel(row_type: DType, page_type: DType, head_dim: int, v_head_dim: int, slot_type: DType) -> Kernel:
+def append_kernel(row_type: DType, page_type: DType, dims: tuple[int, ...], slot_type: DType) -> Kernel:
+    """`dims` has the head dim of K, and of V if that is stored."""
+    chunks = {side: dim // CHUNK for side, dim in zip("kv", dims, strict=False)}
     arguments: list[Buffer | Scalar] = [Buffer("slots", slot_type)]
-    for side in "kv":
+    for side in chunks:
         arguments += [
             Buffer(side, row_type, word=_chunk_word(row_type)),
             Buffer(f"{side}_pages", page_type, write=True, word=_chunk_word(page_type)),
@@ -51,8 +53,8 @@ def append_kernel(row_type: DType, page_type: DType, head_dim: int, v_head_dim: 
         slot_type=slot_type,
         row_type=row_type,
         page_type=page_type,
-        lanes=_lanes(head_dim, v_head_dim),
-        chunks={"k": head_dim // CHUNK, "v": v_head_dim // CHUNK},
+        lanes=_lanes(*dims),
+        chunks=chunks,
     )
 
 
@@ -68,8 +70,9 @@ def append_launch(spec: PoolSpec, slots: Array, sides: dict[str, tuple[Array, Ar
             values |= _strided(f"{side}_scale", scale, "page", "token", "head") | {f"{side}_divisor": 0.0}
         else:
             values |= {f"{side}_scale": None, f"{side}_divisor": scale}
-    kernel = append_kernel(sides["k"][0].dtype, spec.kv_dtype, spec.head_dim, spec.v_head_dim, slots.dtype)
-    return kernel, ceil_div(num_rows * _lanes(spec.head_dim, spec.v_head_dim), _THREADS), values
+    dims = tuple(spec.dims.values())
+    kernel = append_kernel(sides["k"][0].dtype, spec.kv_dtype, dims, slots.dtype)
+    return kernel, ceil_div(num_rows * _lanes(*dims), _THREADS), values
 
 
 def _strided(name: str, array: Array, *axes: str) -> dict[str, Any]:

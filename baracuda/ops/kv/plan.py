@@ -1,6 +1,6 @@
 """`append_kv` for a serving loop."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -61,14 +61,15 @@ class AppendPlan(Plan):
         self._own(self._slots)
         self.update(slots)
         on_cpu = self.device.backend == "cpu"
-        dims = spec.head_dim, spec.v_head_dim
-        self._kernels = [] if on_cpu else [append_kernel(self._dtype, spec.kv_dtype, *dims, dtypes.I32)]
+        # Only a run shows whether V comes too.
+        dims = [(spec.head_dim,), tuple(spec.dims.values())]
+        self._kernels = [] if on_cpu else [append_kernel(self._dtype, spec.kv_dtype, own, dtypes.I32) for own in dims]
         compile_all(self.device, self._kernels)
 
     @property
     def info(self) -> PlanInfo:
         configuration = dict(asdict(self._spec), dtype=self._dtype, layout=self._layout, max_tokens=self._max_tokens)
-        return PlanInfo(configuration, self.device.backend, tuple(kernel.name for kernel in self._kernels))
+        return PlanInfo(configuration, self.device.backend, tuple(kernel.name for kernel in self._kernels[:1]))
 
     def update(self, slots: Any, *, stream: Any = None) -> None:
         """Takes the next step's slots. Device slots are copied on the device."""
@@ -111,9 +112,9 @@ class AppendPlan(Plan):
 
     def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:
         k, v, k_pages, v_pages, k_scale, v_scale, count = inputs
-        k, v = call.view("k", k, (self._dtype,)), call.view("v", v, (self._dtype,))
-        spec = spec_of_pages(call.op, call.view("k_pages", k_pages), call.view("v_pages", v_pages), self._layout)
-        if spec != self._spec:
+        k, v = call.view("k", k, (self._dtype,)), None if v is None else call.view("v", v, (self._dtype,))
+        spec = spec_of_pages(call, k_pages, v_pages, self._layout)
+        if spec not in (self._spec, replace(self._spec, v_head_dim=None)):
             raise call.error(f"expected the planned pages, {self._spec}, got {spec}")
         if k.ndim and count <= len(k) <= (self._max_tokens or 0):
             count = len(k)

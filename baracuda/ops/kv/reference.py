@@ -21,6 +21,8 @@ def append_kv(
 ) -> None:
     """Updates the NumPy arrays of pages, and for INT8 those of scales, in place."""
     for rows, pages, scale in (k, k_pages, k_scale), (v, v_pages, v_scale):
+        if rows is None and pages is None:
+            continue
         page_size = pages.shape[1 if layout == "NHD" else 2]
         for token, slot in zip(np.asarray(rows).astype(np.float64), slots, strict=True):
             page, offset = divmod(int(slot), page_size)

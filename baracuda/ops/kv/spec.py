@@ -10,6 +10,7 @@ from ...backends import Array
 from ...dtypes import DType
 from ...errors import InvalidInput
 from ...layouts import Int32s, checked_int32, integer_array, whole_number
+from ..call import Call
 
 # A thread moves this many elements at once.
 CHUNK = 8
@@ -25,12 +26,18 @@ class PoolSpec:
     page_size: int
     num_kv_heads: int
     head_dim: int
-    v_head_dim: int
+    # None where K is stored alone.
+    v_head_dim: int | None
     kv_dtype: DType
 
     @property
     def num_slots(self) -> int:
         return self.num_pages * self.page_size
+
+    @property
+    def dims(self) -> dict[str, int]:
+        """The head dim of "k", and of "v" if that is stored."""
+        return {"k": self.head_dim} | ({} if self.v_head_dim is None else {"v": self.v_head_dim})
 
 
 def pool_spec(
@@ -41,10 +48,10 @@ def pool_spec(
         whole_number(op, "page_size", page_size, 1),
         whole_number(op, "num_kv_heads", num_kv_heads, 1),
         whole_number(op, "head_dim", head_dim, 1),
-        whole_number(op, "v_head_dim", v_head_dim, 1),
+        None if v_head_dim is None else whole_number(op, "v_head_dim", v_head_dim, 1),
         dtypes.resolve(kv_dtype, op),
     )
-    for dim in spec.head_dim, spec.v_head_dim:
+    for dim in spec.dims.values():
         if dim % CHUNK:
             raise InvalidInput(f"{op}: expected a head dim that is a multiple of {CHUNK}, got {dim}")
     if spec.kv_dtype not in PAGE_TYPES:
@@ -54,13 +61,12 @@ def pool_spec(
     return spec
 
 
-def spec_of_pages(op: str, k_pages: Array, v_pages: Array, layout: str) -> PoolSpec:
-    if k_pages.ndim != 4 or (k_pages.shape[:-1], k_pages.dtype) != (v_pages.shape[:-1], v_pages.dtype):
-        raise InvalidInput(
-            f"{op}: expected 4-D k_pages and v_pages that differ in the head dim at most, got {k_pages} and {v_pages}"
-        )
-    num_pages, page_size, heads, head_dim = as_nhd(op, k_pages, layout).shape
-    return pool_spec(op, num_pages, page_size, heads, head_dim, v_pages.shape[-1], k_pages.dtype)
+def spec_of_pages(call: Call, k_pages: Any, v_pages: Any, layout: str) -> PoolSpec:
+    k, v = call.view("k_pages", k_pages), None if v_pages is None else call.view("v_pages", v_pages)
+    if k.ndim != 4 or (v is not None and (k.shape[:-1], k.dtype) != (v.shape[:-1], v.dtype)):
+        raise call.error(f"expected 4-D k_pages and v_pages that differ in the head dim at most, got {k} and {v}")
+    num_pages, page_size, heads, head_dim = as_nhd(call.op, k, layout).shape
+    return pool_spec(call.op, num_pages, page_size, heads, head_dim, None if v is None else v.shape[-1], k.dtype)
 
 
 def check_layout(op: str, layout: str) -> None:
@@ -74,12 +80,23 @@ def as_nhd(op: str, pages: Array, layout: str) -> Array:
     return pages if layout == "NHD" else pages.transpose(0, 2, 1, *range(3, pages.ndim))
 
 
-def check_rows(op: str, spec: PoolSpec, k: Array, v: Array, tokens: int) -> None:
-    for name, rows, dim in ("k", k, spec.head_dim), ("v", v, spec.v_head_dim):
-        if rows.shape != (tokens, spec.num_kv_heads, dim):
-            raise InvalidInput(f"{op}: expected {name} of shape {(tokens, spec.num_kv_heads, dim)}, got {rows.shape}")
+def check_unstored(op: str, spec: PoolSpec, **given: Any) -> None:
+    """Where K is stored alone, nothing may be given for V."""
+    for name, value in given.items():
+        if spec.v_head_dim is None and value is not None:
+            raise InvalidInput(f"{op}: expected {name} to be None, since there are no pages for V")
+
+
+def checked_rows(call: Call, spec: PoolSpec, k: Any, v: Any, tokens: int) -> dict[str, Array]:
+    """The new rows of each side that is stored."""
+    check_unstored(call.op, spec, v=v)
+    sides = {name: call.view(name, x) for name, x in zip(spec.dims, (k, v), strict=False)}
+    for name, rows in sides.items():
+        if rows.shape != (wanted := (tokens, spec.num_kv_heads, spec.dims[name])):
+            raise call.error(f"expected {name} of shape {wanted}, got {rows.shape}")
         if rows.dtype not in (*ROW_TYPES, dtypes.F64):
-            raise InvalidInput(f"{op}: expected {name} to hold floats, got {rows.dtype.name}")
+            raise call.error(f"expected {name} to hold floats, got {rows.dtype.name}")
+    return sides
 
 
 def check_fresh(op: str, slots: Any) -> None:
