@@ -16,7 +16,7 @@ from baracuda.ops.attention.spec import Spec
 
 FLOOR = Limits("wgpu", multiprocessors=32, shared_bytes=16 << 10, threads=256, bindings=8)
 ROOMY = replace(FLOOR, shared_bytes=48 << 10, threads=1024, bindings=32, f16=True, subgroups=True)
-EVERY_HOOK = {"masked": True, "positions": True, "alibi": True, "k_token_scales": F32, "v_token_scales": F32}
+EVERY_HOOK = {"masked": True, "positions": True, "alibi": True} | {f"{name}_token_scales": F32 for name in "qkv"}
 
 
 def passes(name, device):
@@ -62,8 +62,8 @@ def declared_bytes(source):
 
 @pytest.mark.parametrize("limits", [FLOOR, ROOMY, replace(FLOOR, software=True)], ids=["floor", "roomy", "software"])
 def test_every_kernel_keeps_to_the_limits(limits):
-    dims = [(8, 8), (64, 64), (128, 128), (200, 256), (512, 8), (8, 512), (512, 512)]
-    for (dim, v_dim), group, hooks in itertools.product(dims, (1, 8), ({}, EVERY_HOOK)):
+    dims = [(8, 8), (64, 64), (128, 128), (200, 256), (576, 8), (8, 576), (576, 512), (576, 576)]
+    for (dim, v_dim), group, hooks in itertools.product(dims, (1, 8, 16), ({}, EVERY_HOOK)):
         spec = Spec(group, 1, dim, v_dim, BF16, I8, 16, BF16, **hooks)
         chosen = kernels.choose_kernels("test", spec, limits, None)
         families = chosen.families

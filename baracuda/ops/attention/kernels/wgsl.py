@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ....backends import Limits
+from ....dtypes import DType
 from ....kernel import Kernel
 from ..spec import MAX_LENGTH, Spec
 from .family import Family, arguments, constants, heads_in_tile
@@ -23,12 +24,16 @@ def lanes_for(dim: int) -> int:
     return 1 << (dim // 8 - 1).bit_length()
 
 
+def _word_of(dtype: DType) -> str:
+    # 8-bit rows may start on any multiple of 8 bytes.
+    return "vec2<u32>" if dtype.itemsize == 1 else "vec4<u32>"
+
+
 def first_that_fits(name: str, spec: Spec, limits: Limits, tiles: Iterable[Any]) -> Family:
     tile = next(tile for tile in tiles if tile.shared_bytes <= limits.shared_bytes)
     heads = heads_in_tile(spec.group, tile.rows)
-    # 8-bit rows may start on any multiple of 8 bytes.
-    stored = "vec2<u32>" if spec.kv_dtype.itemsize == 1 else "vec4<u32>"
-    listed = arguments(spec, q="vec4<u32>", k=stored, v=stored, **RESULT_WORDS)
+    stored = _word_of(spec.kv_dtype)
+    listed = arguments(spec, q=_word_of(spec.dtype), k=stored, v=stored, **RESULT_WORDS)
     by_registers = (384 if tile.has_few_registers else 256) // tile.threads
     by_memory = _SHARED_BYTES_PER_MULTIPROCESSOR // (tile.shared_bytes + _RESERVED_BYTES)
     template = {"tile": tile, "heads": heads, **constants(spec)}

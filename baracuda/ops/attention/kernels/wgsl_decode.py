@@ -24,7 +24,10 @@ class DecodeTile:
     # The loads that a thread has in flight.
     loads: int
 
-    parts = 1
+    @property
+    def parts(self) -> int:
+        """V's columns are cut into so many parts, each with a workgroup that works out the scores again."""
+        return ceil_div(self.spec.v_head_dim, 8 * self.v_lanes)
 
     @property
     def threads(self) -> int:
@@ -46,7 +49,7 @@ class DecodeTile:
 
     @property
     def v_lanes(self) -> int:
-        return lanes_for(self.spec.v_head_dim)
+        return min(lanes_for(self.spec.v_head_dim), self.keys)
 
     @property
     def q_octets(self) -> int:

@@ -63,7 +63,9 @@ class PrefillTile:
         spec = self.spec
         k_row = v_row = keep = q_row = index = WORD_BYTES
         staged_keys = self.keys * (k_row + v_row + keep + WORD_BYTES * spec.words_per_key)
-        rows = self.rows * (q_row + index + WORD_BYTES * (spec.positions + spec.alibi))
+        rows = self.rows * (
+            q_row + index + WORD_BYTES * (spec.positions + spec.alibi + (spec.q_token_scales is not None))
+        )
         return QUAD_BYTES * (self.left_quads + self.right_quads) + staged_keys + rows
 
     @property
