@@ -6,24 +6,34 @@ from itertools import chain
 
 import pytest
 from prerequisites import require_module
-from vllm_process import LAYER_TESTS, ROOT, Engine, Process, backend_name
+from vllm_process import LAYER_TESTS, ROOT, Engine, Process, backend_name, write_latent_model
 
 from baracuda.cli.model_options import DEFAULT_MODEL
 
 
-def test_vllm_generates_transformers_tokens(tmp_path):
-    name = backend_name()
-    torch, transformers = require_module("torch"), require_module("transformers")
-    folder = tmp_path / "model"
+def smollm(transformers, folder):
     transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, num_hidden_layers=3).save_pretrained(folder)
     encode = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL).encode
     story = (
         "The lighthouse keeper climbed the stairs each evening, lit the lamp, wound the clock and wrote in his log. "
     )
-    rounds = [
+    return [
         [encode("Why is the sky blue?"), encode(f"{story * 2}One night")],
         [encode(f"{story * 2}In the morning he")],
     ]
+
+
+def deepseek(transformers, folder):
+    write_latent_model(folder, vocabulary=256, heads=4)
+    story = [i * i % 251 for i in range(50)]
+    return [[[9, 200, 31, 7, 120, 64], [*story, 5, 6]], [[*story, 1, 2, 3]]]
+
+
+@pytest.mark.parametrize("write_model_and_give_prompts", [smollm, deepseek])
+def test_vllm_generates_transformers_tokens(tmp_path, write_model_and_give_prompts):
+    name = backend_name()
+    torch, transformers = require_module("torch"), require_module("transformers")
+    rounds = write_model_and_give_prompts(transformers, folder := tmp_path / "model")
     engine = Engine(
         tmp_path / "engine",
         [[{"prompt": prompt, "max_tokens": 4, "logprobs": 0} for prompt in prompts] for prompts in rounds],
@@ -39,7 +49,7 @@ def test_vllm_generates_transformers_tokens(tmp_path):
         enable_prefix_caching=True,
         kv_cache_memory_bytes=4 << 20,
         gpu_memory_utilization=0.05,
-        kernel_config={"enable_jit_warmup": False},
+        kernel_config={} if name == "CUSTOM" else {"enable_jit_warmup": False},
     )
     result = engine.result()
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conftest import open_or_skip
-from vllm_process import LAYER_TESTS, Engine, Process, backend_name
+from vllm_process import LAYER_TESTS, Engine, Process, backend_name, write_latent_model
 
 VOCABULARY, WINDOW, SECONDS = 256, 100, 240
 GRAPHS = {"cudagraph_capture_sizes": [4, 8, 32]}
@@ -26,6 +26,7 @@ CASES = {
     "ngram": ("full", {"speculative_config": NGRAM}),
     "mixed-graphs": ("full", {"compilation_config": GRAPHS | {"cudagraph_mode": "FULL"}}),
 }
+LATENT_CASES = [case for case in CASES if case != "window"]
 
 
 def make_rounds():
@@ -62,16 +63,25 @@ def write_model(folder, window):
     model.bfloat16().save_pretrained(folder)
 
 
-def exact_logprobs(folder):
-    """transformers' float32 values, a row for each generated token."""
+def peer_logprobs(folder, dtype="float32", fp8_latents=False):
+    """transformers' values, a row for each generated token."""
     import torch
     import transformers
 
-    model, rows = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
+    model, rows = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), []
+
+    def as_fp8(x):
+        return x.to(torch.float8_e4m3fn).to(x.dtype)
+
+    for attention in (layer.self_attn for layer in model.model.layers if fp8_latents):
+        attention.kv_a_layernorm.register_forward_hook(lambda _, __, x: as_fp8(x))
+        attention.kv_a_proj_with_mqa.register_forward_hook(
+            lambda _, __, x: torch.cat([x[..., :512], as_fp8(x[..., 512:])], -1)
+        )
     for request in (request for requests in ROUNDS for request in requests):
         text = request["prompt"] + request["allowed_token_ids"] * (request["max_tokens"] - 1)
         with torch.no_grad():
-            rows.append(model(torch.tensor([text])).logits[0, -request["max_tokens"] :].log_softmax(-1).numpy())
+            rows.append(model(torch.tensor([text])).logits[0, -request["max_tokens"] :].float().log_softmax(-1).numpy())
     return np.concatenate(rows)
 
 
@@ -101,7 +111,7 @@ def started(tmp_path_factory):
             for side, backend in ("ours", name), ("theirs", "FLASH_ATTN"):
                 arguments = ARGUMENTS | changes | {"model": str(root / model), "attention_backend": backend}
                 processes[case, side] = Engine(root / f"{case}-{side}", ROUNDS, on_cpu=False, **arguments)
-        yield processes, {model: exact_logprobs(root / model) for model in ("full", "window")}
+        yield processes, {model: peer_logprobs(root / model) for model in ("full", "window")}
     finally:
         for process in processes.values():
             process.child.kill()
@@ -121,7 +131,39 @@ def test_logprobs_are_those_of_vllms_own_backend(started, case):
     assert rms(ours - exact) <= 1.5 * rounding
     assert rms(ours - theirs) <= 2 * rounding
     assert np.nanmax(abs(ours - theirs)) <= 3 * worst
+    check_features(result, case)
 
+
+@pytest.fixture(scope="module")
+def latent_engines(tmp_path_factory):
+    open_or_skip("cuda")
+    name, root, engines = backend_name(), tmp_path_factory.mktemp("latent"), {}
+    try:
+        write_latent_model(root / "model", VOCABULARY, heads=16)
+        for case in LATENT_CASES:
+            arguments = ARGUMENTS | CASES[case][1] | {"model": str(root / "model"), "attention_backend": name}
+            engines[case] = Engine(root / case, ROUNDS, on_cpu=False, **arguments)
+        rounded = {fp8: peer_logprobs(root / "model", "bfloat16", fp8) for fp8 in (False, True)}
+        yield engines, peer_logprobs(root / "model"), rounded
+    finally:
+        for engine in engines.values():
+            engine.child.kill()
+
+
+@pytest.mark.parametrize("case", LATENT_CASES)
+def test_latent_attention_gives_transformers_logprobs(latent_engines, case):
+    engines, exact, rounded = latent_engines
+    result = engines[case].result(SECONDS)
+    # Rounding is measured: it is how far transformers lies from float32 with the same storage types.
+    ours, theirs = reported_logprobs(result) - exact, rounded[case == "fp8"] - exact
+    print(f"latent {case}: our error is {rms(ours):.4f}, and transformers' {rms(theirs):.4f}")
+    assert rms(theirs) < 0.25 * exact.std()
+    assert rms(ours) <= 1.5 * rms(theirs)
+    assert np.nanmax(abs(ours)) <= 3 * abs(theirs).max()
+    check_features(result, case)
+
+
+def check_features(result, case):
     assert result["captured_layers"] and result["replays"]
     assert result["kernels_at_start"] and result["kernels_at_end"] == result["kernels_at_start"]
     assert result["rounds"][1][0]["cached_tokens"] > 600

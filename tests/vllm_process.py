@@ -91,3 +91,33 @@ class Engine(Process):
     def result(self, seconds=900):
         self.wait(seconds)
         return json.loads(self._result.read_text())
+
+
+def write_latent_model(folder, vocabulary, heads):
+    """DeepSeek's attention with dense layers, and random weights that let a few keys decide the logits."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "first_k_dense_replace": 2}
+    latent = {
+        "q_lora_rank": 128,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    }
+    config = transformers.DeepseekV3Config(
+        **sizes,
+        **latent,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
+        vocab_size=vocabulary,
+        max_position_embeddings=2048,
+        initializer_range=256**-0.5,
+    )
+    model = transformers.DeepseekV3ForCausalLM(config)
+    for layer in model.model.layers:
+        layer.self_attn.q_b_proj.weight.data *= 2.5
+        layer.self_attn.o_proj.weight.data *= (2 / heads) ** 0.5
+    model.bfloat16().save_pretrained(folder)

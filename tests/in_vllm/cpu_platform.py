@@ -12,6 +12,7 @@ def __getattr__(name):
 
     import torch
     from vllm.platforms.cpu import CpuPlatform
+    from vllm.platforms.interface import DeviceCapability
 
     class InterpretedCpuPlatform(CpuPlatform):
         @classmethod
@@ -28,8 +29,17 @@ def __getattr__(name):
             torch.ops._C.silu_and_mul = None
 
         @classmethod
+        def get_device_capability(cls, device_id=0):
+            # With none, 0.26 imports FlashAttention for latent attention, whichever backend was chosen.
+            return DeviceCapability(7, 5)
+
+        @classmethod
         def check_and_update_config(cls, vllm_config):
+            # vLLM's own CPU backend for latent attention lacks these.
+            scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
+            kept = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
             super().check_and_update_config(vllm_config)
+            scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = kept
             vllm_config.compilation_config.custom_ops = ["none"]
 
     return InterpretedCpuPlatform

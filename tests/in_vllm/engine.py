@@ -41,6 +41,7 @@ def run(arguments, rounds):
     # The query lengths of each batch that baracuda planned, and how many graphs hold its attention.
     batches, captures, replays = [], [], []
     if arguments["attention_backend"] in ("BARACUDA", "CUSTOM"):
+        from baracuda.integrations.vllm.latent import LatentImpl
         from baracuda.integrations.vllm.layer import BaracudaImpl
         from baracuda.integrations.vllm.metadata import BaracudaMetadataBuilder
 
@@ -50,8 +51,12 @@ def run(arguments, rounds):
         def note_capture(self, layer, query, key, value, kv_cache, metadata, **_):
             captures.append(metadata is not None and query.is_cuda and torch.cuda.is_current_stream_capturing())
 
+        def note_latent_capture(self, query, kv_cache, metadata, layer):
+            captures.append(kv_cache.is_cuda and torch.cuda.is_current_stream_capturing())
+
         observe(BaracudaMetadataBuilder, "build", note_batch)
         observe(BaracudaImpl, "forward", note_capture)
+        observe(LatentImpl, "forward_mqa", note_latent_capture)
     observe(torch.cuda.CUDAGraph, "replay", replays.append)
 
     llm = LLM(skip_tokenizer_init=True, **arguments)

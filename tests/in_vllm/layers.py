@@ -13,6 +13,7 @@ from vllm.config import AttentionConfig, CacheConfig, CUDAGraphMode, VllmConfig,
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, CrossAttention, EncoderOnlyAttention
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -32,7 +33,7 @@ def ints(values, dtype=torch.int32):
 
 def plain_attention(q, k, v, causal, per_layer_sliding_window=None, logits_soft_cap=None, alibi_slopes=None, **others):
     """One sequence, with vLLM's meaning of each option."""
-    q, k, v = q.double(), *(x.double().repeat_interleave(HEADS // KV_HEADS, 1) for x in (k, v))
+    q, k, v = q.double(), *(x.double().repeat_interleave(HEADS // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * SCALE
     q_pos, k_pos = torch.arange(len(k) - len(q), len(k))[:, None], torch.arange(len(k))
     behind, chunk = q_pos - k_pos, others.get("attention_chunk_size")
@@ -58,17 +59,18 @@ class Model:
         self.config = VllmConfig(attention_config=AttentionConfig(backend=NAME))
         self.options, self.block_size, self.kv, self.dtype = options, block_size, kv, dtype
         self.names = [f"layers.{i}" for i in range(len(options))]
-        shared = {"cache_config": CacheConfig(cache_dtype=kv), "num_kv_heads": KV_HEADS}
         with set_current_vllm_config(self.config), set_default_torch_dtype(dtype), DEVICE:
             pairs = zip(self.names, options, strict=True)
-            self.layers = [kind(HEADS, DIM, SCALE, prefix=name, **shared, **own) for name, own in pairs]
+            self.layers = [
+                self.new_layer(kind, prefix=name, cache_config=CacheConfig(cache_dtype=kv), **own)
+                for name, own in pairs
+            ]
         width = -(-MAX_LEN // block_size)
         self.table = torch.randperm(MAX_SEQS * width).view(MAX_SEQS, width).to(DEVICE, torch.int32)
         for layer in self.layers:
             layer.impl.process_weights_after_loading(dtype)
-            shape = (MAX_SEQS * width, block_size, KV_HEADS, DIM + layer.head_size_v)
-            cache = torch.zeros(shape, dtype=torch.uint8 if kv in FP8 else dtype, device=DEVICE).transpose(1, 2)
-            target = layer.kv_sharing_target_layer_name
+            cache = self.new_cache(layer, MAX_SEQS * width, dtype=torch.uint8 if kv in FP8 else dtype, device=DEVICE)
+            target = getattr(layer, "kv_sharing_target_layer_name", None)
             layer.kv_cache = self.layers[self.names.index(target)].kv_cache if target else cache
 
         self.config.compilation_config.cudagraph_mode = CUDAGraphMode[graphs]
@@ -84,6 +86,12 @@ class Model:
         self.builder = builder(SimpleNamespace(block_size=block_size), self.names, config, DEVICE)
         self.lengths = [0] * MAX_SEQS
         self.history = {name: torch.zeros(2, MAX_SEQS, MAX_LEN, KV_HEADS, DIM) for name in self.names}
+
+    def new_layer(self, kind, **options):
+        return kind(HEADS, DIM, SCALE, num_kv_heads=KV_HEADS, **options)
+
+    def new_cache(self, layer, pages, **placed):
+        return torch.zeros(pages, self.block_size, KV_HEADS, DIM + layer.head_size_v, **placed).transpose(1, 2)
 
     def build(self, q_lens, causal=True, **fields):
         """Adds these tokens to the first requests."""
@@ -137,6 +145,54 @@ class Model:
         self.check_step([20, 3])
         self.check_step([1, 30, 7, 0], padding=10)
         self.check_step([1, 1, 1, 0], padding=5)
+
+
+class LatentModel(Model):
+    """One layer of latent attention, against the keys and values that its latents stand for."""
+
+    def __init__(self, rank, rotary, **options):
+        self.rank, self.rotary = rank, rotary
+        super().__init__({}, kind=MLAAttention, **options)
+        self.rows = torch.zeros(MAX_SEQS, MAX_LEN, rank + rotary)
+
+    def new_layer(self, kind, **options):
+        projection = torch.nn.Linear(self.rank, HEADS * 2 * DIM, bias=False).requires_grad_(False)
+        layer = kind(HEADS, SCALE, DIM, self.rotary, DIM, None, self.rank, projection, **options)
+        self.up = projection.weight.view(HEADS, 2, DIM, self.rank)
+        layer.W_UK_T, layer.W_UV = self.up[:, 0], self.up[:, 1].transpose(1, 2)
+        layer._k_scale.fill_(0.125 if self.kv in FP8 else 1)
+        return layer
+
+    def new_cache(self, layer, pages, **placed):
+        return torch.zeros(pages, self.block_size, layer.head_size, **placed)
+
+    def check_step(self, q_lens, padding=0):
+        metadata, (name,), (layer,) = self.build(q_lens), self.names, self.layers
+        count = sum(q_lens) + padding
+        q = torch.randn(count, HEADS, DIM + self.rotary).to(DEVICE, self.dtype)
+        new = torch.randn(count, 1, self.rank + self.rotary).to(DEVICE, self.dtype)
+        with set_forward_context({name: metadata}, self.config, slot_mapping={name: metadata.slot_mapping}):
+            out = layer(q, new[:, 0, : self.rank], new[..., self.rank :], (count, HEADS * DIM)).view(count, HEADS, DIM)
+        parts = (x[: sum(q_lens)].split(q_lens) for x in (q.cpu(), new, out.cpu()))
+        for (seq, start, end), queries, rows, got in zip(self.spans, *parts, strict=True):
+            self.rows[seq, start:end] = self.as_stored(rows, layer._k_scale)[:, 0]
+            latents, rotary = self.rows[seq, :end].double().split([self.rank, self.rotary], -1)
+            k, v = torch.einsum("hsdr,tr->sthd", self.up.cpu().double(), latents)
+            k = torch.cat([k, rotary[:, None].expand(-1, HEADS, -1)], -1)
+            tolerance = 1e-4 if self.dtype == torch.float32 else 4 * torch.finfo(self.dtype).eps
+            torch.testing.assert_close(
+                got.double(), plain_attention(queries, k, v, True), atol=tolerance, rtol=tolerance
+            )
+
+
+@pytest.mark.parametrize(
+    ("rotary", "kv", "dtype"),
+    [(64, "auto", torch.bfloat16), (64, "fp8", torch.float16), (0, "fp8_e5m2", torch.float32)],
+)
+def test_latent_attention(rotary, kv, dtype):
+    model = LatentModel(512, rotary, kv=kv, dtype=dtype, drafts=2)
+    model.check_serving()
+    model.check_step([3, 3, 1, 3])
 
 
 def test_layers_that_share_a_table_keep_their_own_options():
@@ -259,7 +315,7 @@ def test_a_cache_that_vllm_drops_is_freed():
         ({"head_size": 100}, "head_size"),
         ({"kv_cache_dtype": "nvfp4"}, "kv_cache_dtype"),
         ({"kv_cache_dtype": "float16"}, "float16 cache"),
-        ({"use_mla": True}, "MLA"),
+        ({"use_mla": True, "use_sparse": True}, "sparse"),
         ({"use_mm_prefix": True}, "multimodal"),
         ({"use_batch_invariant": True}, "batch invariance"),
         ({"use_pcp": True}, "PCP"),

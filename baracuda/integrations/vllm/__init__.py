@@ -1,7 +1,7 @@
 """baracuda as an attention backend of vLLM.
 
 Every vLLM process calls `register`, whichever backend it uses. So that loads no more of vLLM than its registry, and
-opens no device. `backend`, `layer` and `metadata` are imported once the backend is chosen.
+opens no device. The other modules are imported once the backend is chosen.
 """
 
 from . import releases

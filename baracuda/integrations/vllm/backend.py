@@ -14,6 +14,18 @@ from .layer import FP8_CACHES, BaracudaImpl  # noqa: E402
 from .metadata import BaracudaMetadataBuilder  # noqa: E402
 
 
+class _EitherImpl(BaracudaImpl):
+    """One name must serve both kinds of layer, and vLLM does not say for which it asks."""
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Any:
+        if "kv_lora_rank" not in named:
+            return super().__new__(cls)
+        # It loads parts of vLLM that other models do not need.
+        from .latent import LatentImpl
+
+        return LatentImpl(*arguments, **named)
+
+
 class BaracudaBackend(releases.CacheLayout, AttentionBackend):  # type: ignore[misc]
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8_CACHES]
@@ -26,7 +38,7 @@ class BaracudaBackend(releases.CacheLayout, AttentionBackend):  # type: ignore[m
 
     @staticmethod
     def get_impl_cls() -> type[BaracudaImpl]:
-        return BaracudaImpl
+        return _EitherImpl
 
     @staticmethod
     def get_builder_cls() -> type[BaracudaMetadataBuilder]:
@@ -39,7 +51,7 @@ class BaracudaBackend(releases.CacheLayout, AttentionBackend):  # type: ignore[m
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 8 == 0 and 8 <= head_size <= 512
+        return head_size % 8 == 0 and 8 <= head_size <= 576
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
@@ -69,6 +81,11 @@ class BaracudaBackend(releases.CacheLayout, AttentionBackend):  # type: ignore[m
     @classmethod
     def supports_per_head_quant_scales(cls) -> bool:
         return True
+
+    @classmethod
+    def validate_configuration(cls, *arguments: Any, **named: Any) -> list[str]:
+        """vLLM takes a backend to be either for latent attention or for the rest."""
+        return list(super().validate_configuration(*arguments, **named | {"use_mla": False}))
 
     @classmethod
     def supports_combination(

@@ -45,6 +45,7 @@ class BaracudaImpl(AttentionImpl):  # type: ignore[misc]
     ) -> None:
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
+        self.is_causal = attn_type == AttentionType.DECODER
         self.is_paged = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self._is_fp8 = self.is_paged and kv_cache_dtype in FP8_CACHES
         # vLLM builds a model with its type as the default.
@@ -59,6 +60,13 @@ class BaracudaImpl(AttentionImpl):  # type: ignore[misc]
         )
         self._sink_weights = self.sinks = sinks
         self._pages: _Pages | None = None
+
+    def head_size_v(self, layer: Any) -> int:
+        return int(layer.head_size_v)
+
+    def appended_sizes(self, layer: Any) -> tuple[int, int]:
+        """The head sizes of the K and V that `append_kv` gets; 0 for no V."""
+        return self.head_size, self.head_size_v(layer)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Sinks become float32 here, or each run would convert them. A reload keeps the address that graphs hold."""
@@ -113,13 +121,17 @@ class BaracudaImpl(AttentionImpl):  # type: ignore[misc]
         return layer._k_scale_float, layer._v_scale_float
 
     def _pages_of(self, kv_cache: Tensor) -> _Pages:
-        """`kv_cache` is `[pages, kv_heads, page_size, K's dim + V's]`, with any strides and with FP8 as bytes."""
+        """`kv_cache` has any strides, and FP8 as bytes."""
         if self._pages is None or self._pages.kv_cache() is not kv_cache:
-            both = kv_cache.detach().view(self.config.kv_dtype).transpose(1, 2)
-            k, v = both[..., : self.head_size], both[..., self.head_size :]
+            k, v = self._keys_and_values(kv_cache.detach().view(self.config.kv_dtype))
             # vLLM frees a trial cache to make room for the real one, so the views must go when it does.
             self._pages = _Pages(k, v, bc.device(str(kv_cache.device)), weakref.ref(kv_cache, self._drop_pages))
         return self._pages
+
+    def _keys_and_values(self, stored: Tensor) -> tuple[Tensor, Tensor]:
+        """`stored` is `[pages, kv_heads, page_size, K's dim + V's]`."""
+        both = stored.transpose(1, 2)
+        return both[..., : self.head_size], both[..., self.head_size :]
 
     def _drop_pages(self, _: object) -> None:
         self._pages = None

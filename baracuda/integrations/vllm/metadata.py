@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.utils.math_utils import cdiv
-from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, AttentionType
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
 import baracuda as bc
 
@@ -43,6 +43,22 @@ class BaracudaMetadata:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool | Tensor
+
+    # To a layer of latent attention, all tokens are decodes.
+    num_prefills = 0
+    prefill = None
+
+    @property
+    def num_decodes(self) -> int:
+        return self.query_start_loc.shape[0] - 1
+
+    @property
+    def num_decode_tokens(self) -> int:
+        return self.num_actual_tokens
+
+    @property
+    def decode(self) -> "BaracudaMetadata":
+        return self
 
 
 class Capacity(NamedTuple):
@@ -99,16 +115,16 @@ class BaracudaMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         # vLLM groups layers by their kind and by the shape of their cache, so one speaks for all in those.
         first = layers[0]
         self._configs = list(dict.fromkeys(layer.impl.config for layer in layers))
-        self._v_head_dim, self._is_paged = first.head_size_v, first.impl.is_paged
+        self._v_head_dim, self._is_paged = first.impl.head_size_v(first), first.impl.is_paged
         self._capacities = capacities(vllm_config, self._is_paged)
         self._page_size = kv_cache_spec.block_size
         self._table_width = _max_table_width(vllm_config, self._page_size)
         self._q_lens = torch.zeros(self._capacities[-1].max_seqs, dtype=torch.int32, device=device)
         self._device = bc.device(str(self._q_lens.device))
         self._plans: dict[bool | None, list[Plans]] = {}
-        self._plans_for(first.attn_type == AttentionType.DECODER)
+        self._plans_for(first.impl.is_causal)
         if self._is_paged:
-            self._compile_append()
+            self._compile_append(*first.impl.appended_sizes(first))
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> BaracudaMetadata:
         batch = common_attn_metadata
@@ -180,10 +196,12 @@ class BaracudaMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
             stream=self._stream(),
         )
 
-    def _compile_append(self) -> None:
+    def _compile_append(self, k_size: int, v_size: int) -> None:
         """An append that stores nothing, since vLLM's trial steps need not reach one."""
         config = self._configs[0]
-        shapes = [(1, config.num_kv_heads, dim) for dim in (config.head_dim, self._v_head_dim)]
-        k, v = (torch.empty(shape, dtype=config.dtype, device=self.device) for shape in shapes)
-        k_pages, v_pages = (torch.empty((1, *shape), dtype=config.kv_dtype, device=self.device) for shape in shapes)
+        k, v, k_pages, v_pages = (
+            torch.empty((*outer, config.num_kv_heads, size), dtype=dtype, device=self.device) if size else None
+            for outer, dtype in (((1,), config.dtype), ((1, 1), config.kv_dtype))
+            for size in (k_size, v_size)
+        )
         bc.append_kv(k, v, k_pages, v_pages, torch.full((1,), -1, device=self.device), device=self._device)

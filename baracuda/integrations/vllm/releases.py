@@ -9,6 +9,8 @@ from typing import Any
 import baracuda as bc
 
 SUPPORTED = ("0.26", "0.35")
+# Of this process's layers of latent attention. 0.26 asks for a cache's layout without saying whose it is.
+latent_head_sizes: set[int] = set()
 
 
 def _refusal() -> str:
@@ -78,12 +80,16 @@ class CacheLayout:
     def get_kv_cache_shape(
         num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
     ) -> tuple[int, ...]:
+        if num_kv_heads == 1 and head_size in latent_head_sizes:
+            return num_blocks, block_size, head_size
         return num_blocks, num_kv_heads, block_size, 2 * head_size
 
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
         from vllm.v1.attention.backends.utils import get_kv_cache_layout
 
+        if latent_head_sizes:
+            raise NotImplementedError  # vLLM then keeps the axes of each shape in their order.
         if get_kv_cache_layout() == "HND":
             return (1, 2, 0, 3, 4) if include_num_layers_dimension else (0, 1, 2, 3)
         return (1, 0, 3, 2, 4) if include_num_layers_dimension else (0, 2, 1, 3)
