@@ -16,6 +16,8 @@ HEADS, KV_HEADS, DIM, PAGE = 6, 2, 128, 16
 Q_LENS, KV_LENS = [5, 1, 19], [37, 16, 19]
 TABLE = bc.PageTable([[5, 2, 7], [0], [3, 6]], KV_LENS, PAGE)
 TOLERANCE = 0.02
+# Hopper rounds the probs of FP8 queries to four bits.
+FP8_TOLERANCE = 2**-4
 _METHODS = ("__init__", "plan", "run", "forward")
 
 
@@ -415,12 +417,12 @@ def test_fp8_queries_take_scales_for_each_head(x):
     scales = dict(zip(("q_scale", "k_scale", "v_scale"), by_head, strict=True))
     got = shim.single_prefill_with_kv_cache(q, k, v, *by_head, o_dtype=torch.float16)
     assert got.dtype == torch.float16
-    assert_close(got, reference("attention", q, k, v, **scales), TOLERANCE)
+    assert_close(got, reference("attention", q, k, v, **scales), FP8_TOLERANCE)
     wrapper = shim.BatchPrefillWithPagedKVCacheWrapper(x.workspace)
     wrapper.plan(x.qo_indptr, *x.csr, HEADS, KV_HEADS, DIM, PAGE, q_data_type=q.dtype)
     got, scales["q_scale"] = wrapper.run(q, cache, *by_head, q_scale=0.5), by_head[0] / 2
     assert got.dtype == torch.bfloat16
-    assert_close(got, reference("paged_attention", q, *cache.unbind(1), TABLE, Q_LENS, **scales), TOLERANCE)
+    assert_close(got, reference("paged_attention", q, *cache.unbind(1), TABLE, Q_LENS, **scales), FP8_TOLERANCE)
 
 
 def test_sparse_patterns_that_do_not_fit_are_refused(x):

@@ -69,6 +69,17 @@ def test_graphs_of_both_kinds_of_v_follow_updates(device, on_device):
         assert_close(out, bc.reference.paged_attention(q, pages, v, LATER_TABLE, [4, 2]))
 
 
+@pytest.mark.parametrize("arch", [89, 90])
+def test_asking_about_other_arrays_changes_no_plan(arch):
+    device = StandIn(TARGETS[arch])
+    plan = bc.AttentionPlan(TABLE, [1, 5], **SHAPE, **CAPACITIES, device=device)
+    q, k, v = (device.zeros(shape, BF16) for shape in ((6, 16, 576), (4, 64, 1, 576), (4, 64, 1, 512)))
+    before = plan._nbytes
+    assert plan.can_implement(q, k, v) and plan._nbytes == before
+    plan.run(q, k, v)
+    assert plan._nbytes > before
+
+
 def test_a_latent_run_is_remembered(device):
     plan, pages = (
         bc.AttentionPlan(TABLE, [1, 5], **SHAPE, **CAPACITIES, device=device),

@@ -174,7 +174,7 @@ def _by_heads(
             if len(options[name]) != heads:
                 raise bc.InvalidInput(f"{op}: expected {name} for all {heads} heads, got {len(options[name])}")
             local[name] = options[name][own]
-    if np.ndim(q_scale := options.get("q_scale")) and np.shape(q_scale)[-1] > 1:
+    if (q_scale := options.get("q_scale")) is not None and np.ndim(q_scale) and np.shape(q_scale)[-1] > 1:
         q_scale = torch.as_tensor(q_scale)
         if q_scale.shape[-1] not in (heads, kv_heads.sum()):
             raise bc.InvalidInput(f"{op}: expected q_scale for all {heads} heads, got shape {tuple(q_scale.shape)}")

@@ -43,8 +43,8 @@ def _append(
     if page_type in (E4M3, E5M2):
         options |= dict(zip(scale_names, (0.37, rng.uniform(0.01, 2, heads)), strict=False))
 
-    def sides(rows: Any) -> tuple[Any, Any]:
-        return rows[..., : dims[0]], None if len(dims) == 1 else rows[..., dims[0] :]
+    def sides(rows: Any) -> dict[str, Any]:
+        return {"k": rows[..., : dims[0]], "v": None if len(dims) == 1 else rows[..., dims[0] :]}
 
     got: dict[str, Any] = {name: device.array(array) for name, array in exact.items()}
     on_device = device.array(fused)
@@ -53,8 +53,8 @@ def _append(
         slots[17] = 2**32 + skipped  # its low word is a slot that nothing writes
     stored = np.concatenate([[0], slots]).astype(np.int64 if layout == "NHD" else np.int32)
     given = in_range if device.backend == "cpu" else device.array(stored)[1:]
-    append_kv(*sides(on_device), slots=given, **got, **options)
-    reference.append_kv(*sides(fused), slots=slots, **exact, **options)
+    append_kv(slots=given, **sides(on_device) | got | options)
+    reference.append_kv(slots=slots, **sides(fused) | exact | options)
     for name, array in exact.items():
         yield Comparison(name, got[name].numpy(), array)
 

@@ -90,7 +90,7 @@ class LatentImpl(BaracudaImpl, MLAAttentionImpl):  # type: ignore[misc]
         if not kv_cache.numel():
             return
         count, pages = min(latents.shape[0], slots.shape[0]), self._pages_of(kv_cache)
-        options = {"k_scale": scale if self._is_fp8 else None, "device": pages.device}
+        options: dict[str, Any] = {"k_scale": scale if self._is_fp8 else None, "device": pages.device}
         if self.kv_lora_rank == self.head_size:
             bc.append_kv(latents[:count, None], None, pages.k, None, slots[:count], **options)
         else:

@@ -50,7 +50,7 @@ class BaracudaMetadata:
 
     @property
     def num_decodes(self) -> int:
-        return self.query_start_loc.shape[0] - 1
+        return len(self.query_start_loc) - 1
 
     @property
     def num_decode_tokens(self) -> int:
