@@ -23,6 +23,13 @@ QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "sliding_
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "sliding_window": 5}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+HARMLESS = [
+    *(
+        f"model.layers.0.self_attn.{name}"
+        for name in ("rotary_emb.cos_cached", "masked_bias", "_extra_state", "k_scale")
+    ),
+    *("model.rotary_emb.original_inv_freq", "rope.freqs", "v_head.summary.bias", "score.weight", "mtp.0.weight"),
+]
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 269060552\n"
 
 
@@ -68,6 +75,8 @@ def test_a_config_means_what_it_means_to_transformers(tmp_path, change):
         (lambda t: {HEAD: t[EMBEDDING].copy()}, True),
         (lambda t: {HEAD: t[EMBEDDING], EMBEDDING: None}, True),
         (lambda t: {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8, "f4")}, True),
+        (lambda t: dict.fromkeys(HARMLESS, np.ones(8, "f4")) | {"model.position_ids": np.arange(8)}, True),
+        (lambda t: {"model.layers.0.self_attn.o_proj.bias": np.zeros(32, "f4")}, True),
         (lambda t: {DOWN: t[DOWN].astype(ml_dtypes.bfloat16), EMBEDDING: t[EMBEDDING].astype("f8")}, True),
     ],
 )
@@ -92,6 +101,7 @@ def test_the_weights_come_from_the_file_that_transformers_reads(tmp_path, change
         ({"model_type": "granite"}, bc.Unsupported, "granite"),
         ({"hidden_act": "gelu"}, bc.Unsupported, "hidden_act"),
         ({"is_causal": False}, bc.Unsupported, "is_causal"),
+        ({"configuration_files": ["config.4.0.0.json"]}, bc.Unsupported, "configuration_files"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, bc.Unsupported, "per_layer_config"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, bc.Unsupported, "yarn"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, bc.Unsupported, "partial_rotary_factor"),
@@ -115,6 +125,12 @@ def test_unsupported_or_wrong_config_is_refused_by_name(tmp_path, change, error,
     write_files(write_checkpoint(tmp_path), {"config.json": CONFIG | change})
     with pytest.raises(error, match=message):
         models.Model.load(tmp_path, device="cpu")
+
+
+def test_what_a_merge_or_another_json_writer_leaves_behind_is_harmless(tmp_path):
+    expected = models.Checkpoint(write_checkpoint(tmp_path)).config
+    write_files(tmp_path, {"adapter_config.json": {}, "config.json": CONFIG | {"max_position_embeddings": 128.0}})
+    assert models.Checkpoint(tmp_path).config == expected
 
 
 @pytest.mark.parametrize("value", ["2", -1, float("nan"), [1], {"a": 1}])
@@ -156,7 +172,8 @@ def test_a_quantised_or_unused_tensor_is_refused_by_name(tmp_path, changes, mess
             | dict.fromkeys("12", save({"a": np.ones(1)})),
             "a is both in 2",
         ),
-        ({"adapter_config.json": {}}, "merge the adapter"),
+        ({"adapter_config.json": {}, "adapter_model.safetensors": b""}, "merge the adapter"),
+        ({"adapter_config.json": {}, "config.json": None}, "merge the adapter"),
         ({"config.json": "{"}, "config.json"),
         ({"generation_config.json": []}, "JSON object"),
         ({"generation_config.json": {"eos_token_id": "</s>"}}, "eos_token_id"),
@@ -229,6 +246,22 @@ def test_a_failed_download_gives_the_cause_and_the_remedy(tmp_path, monkeypatch,
     monkeypatch.setattr(huggingface_hub, failing, fail)
     with pytest.raises(bc.InvalidInput, match=message):
         models.Model.load("owner/name", device="cpu")
+
+
+def test_offline_a_cached_model_may_lack_only_its_optional_files(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--owner--name", "0" * 40
+    (repository / "snapshots").mkdir(parents=True)
+    snapshot = write_checkpoint(repository / "snapshots" / commit)
+    listed = [path.name for path in snapshot.iterdir()] + ["special_tokens_map.json"]
+    tree = {"format_version": 1, "files": {name: {"size": 1, "blob_id": commit} for name in listed}}
+    write_files(repository, {"refs/main": commit, f"trees/{commit}.json": tree})
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert models.Tokenizer("owner/name").encode_chat("hi")[0] == 256
+    assert models.Model.load("owner/name", device="cpu").config.num_layers == 2
+    write_files(snapshot, {"tokenizer_config.json": None})
+    with pytest.raises(bc.InvalidInput, match="offline"):
+        models.Checkpoint("owner/name")
 
 
 def test_a_hub_model_s_small_files_are_fetched_without_its_weights(tmp_path, monkeypatch):

@@ -126,6 +126,12 @@ LLAMA = {"tokenizer_class": "LlamaTokenizerFast"}
         {CONFIG_FILE: {"image_token": "<end>", "bos_token": {"__type": "AddedToken", "content": "<s>"}}},
         {CONFIG_FILE: {"added_tokens_decoder": {"1": END | {"content": "<s>", "special": True}}}},
         {CONFIG_FILE: {"eos_token": "<end>"}, "added_tokens.json": {"<end>": 264, "<pad>": 263}},
+        *(
+            {CONFIG_FILE: {key: ["<end>"]}, MAP_FILE: {key: ["<pad>"]}}
+            for key in ("additional_special_tokens", "extra_special_tokens")
+        ),
+        {CONFIG_FILE: {"additional_special_tokens": ["<end>"], "extra_special_tokens": {"image_token": "<pad>"}}},
+        {CONFIG_FILE: {"model_specific_special_tokens": {"image_token": "<end>"}, "per_token": {"a": 1}}},
         {CONFIG_FILE: {"split_special_tokens": True}},
         {CONFIG_FILE: LLAMA},
         {CONFIG_FILE: LLAMA | {"legacy": True, "bos_token": None}},
@@ -135,6 +141,12 @@ LLAMA = {"tokenizer_class": "LlamaTokenizerFast"}
 )
 def test_special_tokens_come_from_the_files_that_transformers_reads(tmp_path, files):
     assert_ids_equal_transformers(write_files(write_sentencepiece(tmp_path), files), chat_template=TOKENS)
+
+
+def test_a_file_s_training_dropout_is_off(tmp_path):
+    text = (write_sentencepiece(tmp_path) / "tokenizer.json").read_text().replace('"dropout":null', '"dropout":1.0')
+    assert tokenizers.Tokenizer.from_str(text).encode("a").ids == [1, 259, 260]
+    assert models.Tokenizer(write_files(tmp_path, {"tokenizer.json": text})).encode("a") == [1, 261]
 
 
 def test_a_string_is_a_user_s_message(byte_level):

@@ -22,7 +22,9 @@ class Checkpoint:
         files = model._files if isinstance(model, Checkpoint) else ModelFiles(model)
         self._files: ModelFiles = files
         self.name, self.folder = files.name, files.folder
-        if files.has("adapter_config.json"):
+        # A merge may leave the adapter's config behind. A hub model's weights are not here to show that.
+        is_merged = files.is_local and files.has("config.json") and not any(files.folder.glob("adapter_model.*"))
+        if files.has("adapter_config.json") and not is_merged:
             raise Unsupported(f"model: {self.name} has an adapter_config.json; merge the adapter into its base model")
         if not files.has("config.json"):
             raise InvalidInput(f"model: expected a config.json in {self.name}")

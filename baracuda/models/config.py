@@ -36,6 +36,7 @@ _FIXED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "quantization_config": (None,),
     "dual_chunk_attention_config": (None,),
     "per_layer_config": (None, {}),
+    "configuration_files": (None, []),
 }
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
@@ -139,6 +140,8 @@ def _bad_value(key: str, expectation: str, value: Any) -> InvalidInput:
 
 def _integer(options: Mapping[str, Any], key: str, default: int | None = None, minimum: int = 1) -> int:
     value = default if options.get(key) is None else options[key]
+    if isinstance(value, float) and value.is_integer():  # JSON has one type of number.
+        value = int(value)
     return whole_number("model", f"{key} in config.json", value, minimum)
 
 

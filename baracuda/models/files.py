@@ -4,23 +4,19 @@ import importlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from baracuda.errors import InvalidInput, Unsupported
 
-# All that is read of a hub model but its weights.
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
+# All that is read of a hub model but its weights. Offline, a cached copy may lack the optional files.
+_NEEDED_FILES = ["config.json", "generation_config.json", "*.index.json", "tokenizer*.json", "chat_template.jinja"]
+_OPTIONAL_FILES = [
     "adapter_config.json",
-    "*.index.json",
-    "tokenizer*.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
@@ -44,13 +40,8 @@ class ModelFiles:
         if os.path.isfile(name):
             raise InvalidInput(f"model: expected a hub id or a folder with config.json, got the file {name}")
         self.name = name
-        self._is_local = os.path.isdir(name)
-        if self._is_local:
-            self.folder = Path(name)
-        else:
-            hub = models_extra("huggingface_hub")
-            with _hub_errors(name, f"{name!r} is neither a folder nor a reachable hub model"):
-                self.folder = Path(hub.snapshot_download(name, allow_patterns=_SMALL_FILES))
+        self.is_local = os.path.isdir(name)
+        self.folder = Path(name) if self.is_local else _snapshot(name)
 
     def has(self, file_name: str) -> bool:
         """A link whose target is gone counts, so that reading it fails and it is not silently left out."""
@@ -72,7 +63,7 @@ class ModelFiles:
 
     def fetch(self, file_name: str) -> Path:
         """The path of a file of weights, which is downloaded if need be."""
-        if self._is_local:
+        if self.is_local:
             return self.folder / file_name
         hub = models_extra("huggingface_hub")
         with _hub_errors(self.name, f"cannot download {file_name} of {self.name}"):
@@ -89,6 +80,17 @@ class ModelFiles:
             if _is_lfs_pointer(self.folder / file_name):
                 reason = "it is a Git LFS pointer; run `git lfs install` and `git lfs pull` in that folder"
             raise InvalidInput(f"model: cannot read {file_name} of {self.name}: {reason}") from error
+
+
+def _snapshot(name: str) -> Path:
+    hub, errors = models_extra("huggingface_hub"), models_extra("huggingface_hub.errors")
+    with _hub_errors(name, f"{name!r} is neither a folder nor a reachable hub model"):
+        try:
+            return Path(hub.snapshot_download(name, allow_patterns=_NEEDED_FILES + _OPTIONAL_FILES))
+        except errors.LocalEntryNotFoundError:
+            with suppress(errors.LocalEntryNotFoundError):
+                return Path(hub.snapshot_download(name, allow_patterns=_NEEDED_FILES, local_files_only=True))
+            raise
 
 
 def _is_lfs_pointer(path: Path) -> bool:

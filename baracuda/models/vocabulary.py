@@ -30,14 +30,16 @@ class Vocabulary:
             )
         with files.reading("tokenizer.json"):
             self.backend = self._tokenizers.Tokenizer.from_buffer((files.folder / "tokenizer.json").read_bytes())
-        # Some checkpoints keep their training settings, which would cut or pad a prompt unannounced.
+        # Some checkpoints keep their training settings, which would cut, pad or split a prompt unannounced.
         self.backend.no_truncation()
         self.backend.no_padding()
+        if getattr(self.backend.model, "dropout", None):
+            self.backend.model.dropout = None
 
-        config, added = files.json(_CONFIG), {}
+        config, token_map, added = files.json(_CONFIG), {}, {}
         # The two older files count only where the config has no list of added tokens.
         if "added_tokens_decoder" not in config:
-            config, added = config | files.json("special_tokens_map.json"), files.json("added_tokens.json")
+            token_map, added = files.json("special_tokens_map.json"), files.json("added_tokens.json")
         tokenizer_class = self._tokenizer_class(config)
         defaults = {
             name: token
@@ -49,7 +51,8 @@ class Vocabulary:
                 self._set_prefix_space(config)
             if tokenizer_class == "GPT2Tokenizer":
                 self._use_gpt2_splitting(config)
-            self.special_tokens = self._add_tokens(defaults | config, added)
+            named, unnamed = _special_tokens(config, token_map)
+            self.special_tokens = self._add_tokens(defaults | named, unnamed, added, config)
             self.backend.encode_special_tokens = bool(config.get("split_special_tokens"))
 
     @cached_property
@@ -92,14 +95,12 @@ class Vocabulary:
             self.backend.normalizer = None
             self.backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
 
-    def _add_tokens(self, config: dict[str, Any], added_ids: dict[str, int]) -> dict[str, str]:
+    def _add_tokens(
+        self, named: dict[str, Any], unnamed: list[Any], added_ids: dict[str, int], config: dict[str, Any]
+    ) -> dict[str, str]:
         """Make each token that the files name a single id. Returns the special ones that have a name."""
-        extra = config.get("extra_special_tokens") or []
-        named = {name: token for name, token in config.items() if name.endswith("_token")}
-        if isinstance(extra, dict):
-            named, extra = named | extra, []
         named = {name: self._token(token, special=True) for name, token in named.items() if _is_token(token)}
-        unnamed = [self._token(token, special=True) for token in extra or config.get("additional_special_tokens") or []]
+        unnamed = [self._token(token, special=True) for token in unnamed]
         special = {token.content: token for token in [*named.values(), *unnamed]}
 
         by_id = {id_: self._token(text, special=text in special) for text, id_ in added_ids.items()}
@@ -120,6 +121,22 @@ class Vocabulary:
         return self._tokenizers.AddedToken(token["content"], **stored | flags)
 
 
+def _special_tokens(*files: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """The special tokens that have a name, where the last file decides, and the others."""
+    named: dict[str, Any] = {}
+    unnamed: list[Any] = []
+    for settings in files:
+        named |= {name: token for name, token in settings.items() if name.endswith("_token")}
+        named |= settings.get("model_specific_special_tokens") or {}
+        # The list's older key counts only where nothing has come before it.
+        extra = settings.get("extra_special_tokens", None if unnamed else settings.get("additional_special_tokens"))
+        if isinstance(extra, dict):
+            named |= extra
+        else:
+            unnamed += extra or []
+    return named, unnamed
+
+
 def _is_token(value: Any) -> bool:
     """Switches such as `add_bos_token` have a token's kind of name."""
-    return isinstance(value, str | dict)
+    return isinstance(value, str) or (isinstance(value, dict) and "content" in value)

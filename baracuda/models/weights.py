@@ -1,5 +1,6 @@
 """A checkpoint's safetensors, whole or sharded."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import PurePath
@@ -15,8 +16,16 @@ Shape = tuple[int, ...]
 
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
-# Old checkpoints store RoPE's frequencies. transformers too computes them from the config instead.
-_DERIVED_SUFFIX = "rotary_emb.inv_freq"
+# Tensors that have no part in the logits. transformers skips them too.
+_HARMLESS = re.compile(
+    r"""
+    (^|\.) (rotary_emb\.\w+ | rope\.freqs | position_ids | masked_bias) $  # buffers that follow from the config
+    | \. _extra_state $                                                  # a training library's state
+    | self_attn\. (k|v|kv)_scale $                                       # calibration for a quantised KV cache
+    | ^ (v_head | score | mtp)\.                                         # heads for other tasks
+    """,
+    re.VERBOSE,
+)
 
 
 class Weights:
@@ -34,12 +43,17 @@ class Weights:
         return tensor
 
     def check_all(self, shapes: Mapping[str, Shape]) -> None:
-        """From the headers alone: the checkpoint holds these tensors, as floats, and no others."""
+        """The checkpoint holds these tensors, as floats, and no others that matter."""
         for name, shape in shapes.items():
             self._check(name, shape)
-        if unused := sorted(name for name in self._shard_of.keys() - shapes if not name.endswith(_DERIVED_SUFFIX)):
+        if unused := sorted(name for name in self._shard_of.keys() - shapes if not self._is_harmless(name)):
             names = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
             raise Unsupported(f"model: {self._files.name} has tensors that its config.json gives no use: {names}")
+
+    def _is_harmless(self, name: str) -> bool:
+        shard = self._shard_of[name]
+        is_bias = name.endswith(".bias") and shard.get_slice(name).get_dtype() in _FLOAT_TYPES
+        return bool(_HARMLESS.search(name)) or (is_bias and not shard.get_tensor(name).any())
 
     def _check(self, name: str, shape: Shape) -> None:
         if not isinstance(name, str) or name not in self:
