@@ -219,9 +219,19 @@ def test_check_fails_on_a_miss_or_a_disagreement(run, wgpu, monkeypatch):
     assert run("check", "--device", "cpu", "--against", "cpu")[0] == 0
 
 
+def test_json_lines_are_never_taken_for_one_prompt(generate):
+    status, out, err = generate("-", "--format", "jsonl")
+    assert (status, out) == (2, "") and "--prompts -" in err
+
+
 def test_source_prints_a_kernel(gpu):
     out = in_a_new_process("source", "dense/rope-bf16*", "--kernel", "dense_*", "--device", gpu.name)
     assert out.count("// ---- dense_rope") and ("__global__" if gpu.backend == "cuda" else "@compute") in out
+
+
+def test_source_finds_a_product_kernel_by_its_second_name(run, gpu):
+    status, out, _ = run("source", "moe/route-1x*", "--kernel", "moe_route", "--device", gpu.name)
+    assert status == 0 and "// ---- gemm_sort_pairs" in out
 
 
 def test_nothing_is_compiled_after_warm(run, batch, folder, gpu):

@@ -44,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     sampling = _sampling(arguments)
     if arguments.prompts is None:
+        if arguments.format == "jsonl":
+            raise InvalidInput("generate: expected --prompts FILE, or --prompts -, with --format jsonl")
         prompts: dict[int, Prompt] = {1: read_prompt(arguments.prompt)}
     else:
         prompts = read_prompts(arguments.prompts, arguments.format)

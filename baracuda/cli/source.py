@@ -10,6 +10,12 @@ from ..errors import InvalidInput
 from .check import select_cases
 from .terminal import add_device_option
 
+# A glob also selects these kernels by a second name.
+_ALIASES = {
+    **{f"gemm_{family}": f"moe_{family}" for family in ("gemv", "mma", "tiled", "wgmma")},
+    "gemm_sort_pairs": "moe_route",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("case", metavar="CASE", help="a case or a glob, which sets the shapes: see check --list")
@@ -30,8 +36,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _print_kernels(case: Case, device: Device, glob: str) -> bool:
     conformance.check(case, device)
-    sources = [source for source in device.programs if fnmatchcase(source.name, glob)]
+    sources = [source for source in device.programs if _matches(source.name, glob)]
     for source in sources:
         print(f"// ---- {source.name}, {source.threads} threads, from {case.name} on {device.description}")
         print(source.text)
     return bool(sources)
+
+
+def _matches(name: str, glob: str) -> bool:
+    return fnmatchcase(name, glob) or fnmatchcase(_ALIASES.get(name, name), glob)
