@@ -108,6 +108,12 @@ def test_models_whose_causal_flags_are_unchecked_match_eager(kind, with_padding)
     assert_close(*both(model, "cpu", lambda: model(ids, mask if with_padding else None, **inputs)[0]), 2e-4)
 
 
+@pytest.mark.parametrize("kind", ["gemma", "gemma2", "gemma3_text"])
+def test_a_causal_flag_that_the_config_clears_does_not_replace_a_mask(kind):
+    model, (ids, _) = build(kind, use_bidirectional_attention=True), padded("cpu")
+    assert_close(*both(model, "cpu", lambda: model(ids).logits), 2e-4)
+
+
 @pytest.mark.parametrize("kind", ["recurrent_gemma", "gpt_oss"])
 def test_pad_tokens_match_eager_too_since_a_recurrent_layer_reads_them(kind):
     model, (ids, mask) = build(kind, block_types=["attention", "recurrent"], lru_width=64), padded("cpu")

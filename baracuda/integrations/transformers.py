@@ -68,6 +68,9 @@ def _make_mask(*, config: Any = None, **arguments: Any) -> Tensor | None:
     """[B, 1, queries, keys] or None, in the form that the model expects, with a place for its block masks."""
     if not _uses_attention_interface(config.__class__):
         _refuse_own_attention(config)
+    if getattr(config, "use_bidirectional_attention", False):
+        # That clears Gemma's `is_causal`, which then cannot stand for a causal mask.
+        arguments["allow_is_causal_skip"] = False
     mask = (sdpa_mask if _follows_sdpa(config.__class__) else eager_mask)(config=config, **arguments)
     if mask is not None:
         mask.baracuda_masks = {}
