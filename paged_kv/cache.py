@@ -395,5 +395,5 @@ class PagedKVCache:
 
 def _as_list(seqs: Any) -> list[Any]:
     """One sequence stands for a batch of one."""
-    seqs = seqs.tolist() if hasattr(seqs, "tolist") else seqs
+    seqs = seqs.tolist() if hasattr(type(seqs), "tolist") else seqs
     return list(seqs) if np.iterable(seqs) else [seqs]

@@ -153,7 +153,7 @@ class PageLedger:
         already_used = sum(refs[page] > 0 for page in self._allocator.prefixes.match(chain))
         return ceil_div(len(chain.tokens), self.page_size) - already_used
 
-    def fewest_to_free(self, candidates: list[int], pages: int) -> list[int] | None:
+    def fewest_to_free(self, candidates: Iterable[int], pages: int) -> list[int] | None:
         """The shortest leading part of `candidates` whose end would free that many pages, if there is one."""
         refs = self._allocator.refs
         released: Counter[int] = Counter()
@@ -227,9 +227,9 @@ class PageLedger:
         state, kept = self._edit(seq), self.pages_for(length)
         self._allocator.release(state.pages[kept:])
         del state.pages[kept:]
+        self._drop_unwritten(state, length)
         state.length = length
         state.published = min(state.published, length // self.page_size)
-        state.unwritten = {start for start in state.unwritten if start < length}
         if state.layer_lengths is not None:
             state.set_layer_lengths(state.layer_lengths)
         self._borrowed_tails.add(seq)
@@ -247,7 +247,9 @@ class PageLedger:
             targets = slots_at(state.pages, np.arange(first_moved, length), self.page_size)
             self.journal.defer(self._mover.token_move(sources, targets))
             state.published = min(state.published, first_page)
-            state.unwritten = {min(position, first_moved) for position in state.unwritten}
+            if self._drop_unwritten(state, first_moved):
+                self.journal.on_undo(state.unwritten.discard, first_moved)
+                state.unwritten.add(first_moved)
         self.truncate(seq, length)
 
     def free(self, seq: int) -> None:
@@ -393,12 +395,19 @@ class PageLedger:
         self.journal.save(self._allocator, "prefixes")
 
     def _edit(self, seq: int) -> SequenceState:
-        """The sequence's state, saved whole."""
+        """The sequence's state, with all but `unwritten` saved."""
         state = self._states[seq]
         self.journal.rebuild_on_undo(self._rebuild)
-        self.journal.save(state, "pages", "length", "published", "unwritten", "layer_lengths")
-        state.pages, state.unwritten = state.pages[:], set(state.unwritten)
+        self.journal.save(state, "pages", "length", "published", "layer_lengths")
+        state.pages = state.pages[:]
         return state
+
+    def _drop_unwritten(self, state: SequenceState, first: int) -> bool:
+        """Those from `first` on, with no pass over the rest: writes by a graph leave one behind at each step."""
+        dropped = state.unwritten.intersection(range(first, state.length)) if state.unwritten else set()
+        self.journal.on_undo(state.unwritten.update, dropped)
+        state.unwritten -= dropped
+        return bool(dropped)
 
     def _unreserve(self, reservation: Reservation) -> None:
         for state, start in zip(reservation.states, reservation.starts, strict=True):

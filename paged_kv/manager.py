@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import math
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -45,6 +47,7 @@ class BlockManager:
             )
         self._ledger, self._journal = cache.ledger, cache.ledger.journal
         self._priorities: dict[int, float] = {}
+        self._order: list[tuple[float, int]] = []  # (priority, -seq), sorted: the next to be evicted comes first
 
     @property
     def available_pages(self) -> int:
@@ -80,14 +83,19 @@ class BlockManager:
     def set_priority(self, seq: int, priority: float) -> None:
         """Also adopts a sequence that the cache itself made, such as a fork."""
         self._ledger.state("set_priority", seq)
-        self._journal.save_item(self._priorities, seq)
-        self._priorities[seq] = checked_priority("set_priority", priority)
+        seq, priority = int(seq), checked_priority("set_priority", priority)
+        if len(self._priorities) > 2 * len(self._ledger):
+            for freed in [known for known in self._priorities if known not in self._ledger]:
+                self._forget(freed)
+        self._forget(seq)
+        self._save_priority(seq)
+        self._priorities[seq] = priority
+        bisect.insort(self._order, (priority, -seq))
 
     @atomic
     def free(self, seq: int) -> None:
         self.cache.free(seq)
-        self._journal.save_item(self._priorities, seq)
-        self._priorities.pop(seq, None)
+        self._forget(int(seq))
 
     @atomic
     def evict(self, num_tokens: int, *, below_priority: float | None = None) -> list[int]:
@@ -98,12 +106,10 @@ class BlockManager:
         op = "evict"
         ceiling = math.inf if below_priority is None else checked_priority(op, below_priority)
         needed = self._pages_for(op, num_tokens)
-        self._priorities = {seq: priority for seq, priority in self._priorities.items() if seq in self.cache}
-        candidates = [seq for seq, priority in self._priorities.items() if priority < ceiling]
-        candidates.sort(key=lambda seq: (self._priorities[seq], -seq))
         shortfall = needed + self.reserved_pages - self.cache.free_pages if needed else 0
-        victims = self._ledger.fewest_to_free(candidates, shortfall)
+        victims = self._ledger.fewest_to_free(self._candidates(ceiling), shortfall)
         if victims is None:
+            candidates = list(self._candidates(ceiling))
             raise OutOfPages(
                 f"{op}: needs {shortfall} more free pages, which the {len(candidates)} sequences "
                 "that may be evicted do not hold"
@@ -111,6 +117,28 @@ class BlockManager:
         for seq in victims:
             self.free(seq)
         return victims
+
+    def _candidates(self, ceiling: float) -> Iterator[int]:
+        """In the order of eviction. On the way it forgets the sequences that the cache itself has freed."""
+        index = 0
+        while index < len(self._order) and self._order[index][0] < ceiling:
+            if (seq := -self._order[index][1]) in self._ledger:
+                yield seq
+                index += 1
+            else:
+                self._forget(seq)
+
+    def _forget(self, seq: int) -> None:
+        if seq in self._priorities:
+            self._save_priority(seq)
+            del self._order[bisect.bisect_left(self._order, (self._priorities.pop(seq), -seq))]
+
+    def _save_priority(self, seq: int) -> None:
+        self._journal.rebuild_on_undo(self._sort)
+        self._journal.save_item(self._priorities, seq)
+
+    def _sort(self) -> None:
+        self._order = sorted((priority, -seq) for seq, priority in self._priorities.items())
 
     def _pages_for(self, op: str, num_tokens: int) -> int:
         return ceil_div(whole_number(op, "num_tokens", num_tokens), self.cache.page_size)

@@ -116,6 +116,17 @@ def forks_write_and_are_evicted(n):
     return call
 
 
+def evict_one_for_each_arrival(n):
+    manager = bc.BlockManager(make_cache(n))
+    return lambda: [(manager.evict(4), manager.allocate(4, priority=turn % 3)) for turn in range(2 * n)]
+
+
+def drop_drafts_that_a_graph_wrote(n):
+    cache = make_cache(n)
+    seq = cache.allocate()
+    return lambda: [(cache.reserve(seq, 2), cache.truncate(seq, cache.length(seq) - 1)) for _ in range(3 * n)]
+
+
 def with_holes(n, policy="greedy"):
     """Holes of three pages between sequences of one."""
     manager = bc.BlockManager(cache := make_cache(4 * n), policy=policy)
@@ -167,6 +178,8 @@ def a_long_sequence(n):
         requeue_after_clear,
         a_long_prompt_in_chunks,
         forks_write_and_are_evicted,
+        evict_one_for_each_arrival,
+        drop_drafts_that_a_graph_wrote,
         first_fit,
         best_fit,
         defragment,
