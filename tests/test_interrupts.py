@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from test_cache import filled, make_cache, rows
 from test_scheduler import expected_output, forward
-from tiny_models import write_checkpoint
+from tiny_models import finish, write_checkpoint
 
 import baracuda as bc
 from baracuda import models
@@ -192,3 +192,29 @@ def test_an_engine_loses_nothing(folder, device):
     interrupter = Interrupter(("paged_kv", "models/") if on_cpu else ("models/engine", "models/runner"), ("call",))
     assert generate(model, interrupter.insist) == expected
     assert len(interrupter.tried) > 40
+
+
+def test_a_signal_handler_may_cancel_in_the_middle_of_a_step(folder):
+    model = models.Model.load(folder, device="cpu")
+
+    def others_after_a_cancel_at(point):
+        engine, seen = models.Engine(model, cache_tokens=32, page_size=4), []
+        victim, *others = (engine.add([1, 2, 3, first], max_tokens=3) for first in range(3))
+
+        def handler(frame, event, _):
+            if event == "call" and "paged_kv" in frame.f_code.co_filename and frame.f_code not in seen:
+                seen.append(frame.f_code)
+                if len(seen) == point:
+                    engine.cancel(victim)
+
+        sys.setprofile(handler)
+        try:
+            engine.step()
+        finally:
+            sys.setprofile(None)
+        finish(engine)
+        assert (victim.finish_reason, engine.cache.stats().used_pages) == ("cancelled" if point else "length", 0)
+        return [request.tokens for request in others], len(seen)
+
+    expected, points = others_after_a_cancel_at(0)
+    assert all(others_after_a_cancel_at(point)[0] == expected for point in range(1, points, 3))

@@ -64,7 +64,7 @@ class Engine:
         # The step on the device. Between calls of `step` there is none, unless one was interrupted.
         self._in_flight: Step | None = None
         self._unreported: list[Generation] = []
-        self._abandoned: dict[Generation, None] = {}  # their streams were closed; still to be cancelled
+        self._abandoned: dict[Generation, None] = {}  # still to be cancelled
         self._stepping = False
         self._only_thread: int | None = threading.get_ident()  # None once a second thread has called
 
@@ -101,10 +101,16 @@ class Engine:
         return self._add(request, ids, priority, salt)
 
     def cancel(self, request: Generation) -> None:
-        """End a request and free its pages. One that has already ended stays as it is."""
+        """End a request and free its pages. One that has already ended stays as it is.
+
+        From a signal handler that runs in the middle of another call, it takes effect at the next step.
+        """
         self._note_thread()
-        self._check_request("cancel", request)
-        self._cancel(request)
+        if self._is_busy() and isinstance(request, Generation):
+            self._abandoned[request] = None
+        else:
+            self._check_request("cancel", request)
+            self._cancel(request)
 
     def step(self) -> list[Generation]:
         """Run one forward pass. Returns the requests that gained a token or ended.
@@ -215,8 +221,7 @@ class Engine:
         except GeneratorExit:
             self._abandoned[request] = None
             # The garbage collector can get here on any thread, and in the middle of any call.
-            busy = self._stepping or self._journal.open or self._journal.pending
-            if self._only_thread == threading.get_ident() and not busy:
+            if self._only_thread == threading.get_ident() and not (self._is_busy() or self._journal.pending):
                 self._cancel_abandoned()
             raise
 
@@ -224,6 +229,9 @@ class Engine:
         for request in list(self._abandoned):
             self._cancel(request)
             self._abandoned.pop(request, None)
+
+    def _is_busy(self) -> bool:
+        return self._stepping or self._journal.open
 
     def _note_thread(self) -> None:
         if self._only_thread != threading.get_ident():
