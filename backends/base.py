@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import threading
@@ -90,7 +91,8 @@ class Array(Strided):
             host = np.broadcast_to(host, self.shape)
         except ValueError as error:
             raise InvalidInput(f"set: expected values of shape {self.shape}: {error}") from error
-        self.device.write(self, host)
+        with self.device.room_for("a copy of the values"):
+            self.device.write(self, host)
 
     @property
     def host(self) -> HostArray:
@@ -99,6 +101,13 @@ class Array(Strided):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By value, as with NumPy: an address means nothing to a copy of the memory or to another process."""
+        return Device.array, (self.device, self.numpy())
+
+    def __copy__(self) -> Array:
+        return self.strided(self.shape, self.strides)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.device.expose(self).__dlpack__(**options)
@@ -129,6 +138,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self.programs: dict[KernelSource, Program] = {}
+        self._lock = threading.RLock()
 
     @property
     def backend(self) -> str:
@@ -162,6 +172,8 @@ class Device(ABC):
     def array(self, x: Any, dtype: Any = None, *, stream: int | None = None) -> Array:
         """Copy host values to this device. An array that is already here is viewed, not copied."""
         wanted = None if dtype is None else dtypes.resolve(dtype, "array")
+        if type(x) is Array and x.device is self and (wanted is None or wanted == x.dtype):
+            return x
         if isinstance(x, Array) and x.device.backend == "cpu":
             x = x.host
         if not isinstance(x, Array) and cuda_index(x) is None:
@@ -211,11 +223,12 @@ class Device(ABC):
         if not array.size:
             return
         if array.is_contiguous and not (array.address | array.nbytes) % self._copy_unit:
-            start, raw = array.address, _raw_bytes(host)
-        else:
+            self._write_bytes(array.owner, array.address, _raw_bytes(host), stream)
+            return
+        with self._lock:  # The gaps are written back too, and they may be another thread's to set.
             start, raw = self._read_around(array, stream)
             _elements(array, raw, start)[...] = host
-        self._write_bytes(array.owner, start, raw, stream)
+            self._write_bytes(array.owner, start, raw, stream)
 
     def program(self, source: KernelSource) -> Program:
         if source not in self.programs:
@@ -310,7 +323,7 @@ def check_recorder(record: object) -> None:
 
 def _extents(shape: Any) -> Shape:
     try:
-        extents = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        extents = tuple(map(operator.index, itertools.islice(shape, _MAX_AXES + 1) if np.iterable(shape) else (shape,)))
     except TypeError:
         raise InvalidInput(f"empty: expected a shape of whole numbers, got {shape!r:.60}") from None
     if min(extents, default=0) < 0 or len(extents) > _MAX_AXES:

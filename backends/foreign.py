@@ -40,7 +40,7 @@ def cuda_index(x: Any) -> int | None:
     """The number of the NVIDIA GPU that holds `x`, if one does."""
     if owner := library(x):
         return int(x.data.device_id) if owner == "cupy" else int(x.get_device()) if x.is_cuda else None
-    if isinstance(x, np.ndarray | list | tuple):
+    if isinstance(x, np.ndarray | list | tuple | type):
         return None
     if hasattr(x, "__dlpack_device__"):
         kind, index = x.__dlpack_device__()

@@ -1,5 +1,6 @@
 """Finding and opening devices by name. Nothing is opened before it is asked for."""
 
+import copyreg
 import functools
 import importlib
 import os
@@ -124,7 +125,13 @@ def _open(name: str, index: int) -> Device:
             if backend in _inherited:
                 raise Unsupported(fork_message(backend))
             _opened[name, index] = _module(backend).open_device(index, held_to)
+            copyreg.pickle(type(_opened[name, index]), _by_name)
         return _opened[name, index]
+
+
+def _by_name(opened: Device) -> tuple[Any, tuple[str]]:
+    """How a device is pickled and copied: a process has only one of each name."""
+    return device, (opened.name,)
 
 
 def _after_fork() -> None:
@@ -136,5 +143,6 @@ def _after_fork() -> None:
         disable(opened)
 
 
+copyreg.pickle(type(HOST), _by_name)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -34,6 +34,10 @@ def _reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
     return sum(r for r in reach if r < 0), sum(map(abs, reach)) + itemsize
 
 
+class _OutOfRange(InvalidInput, IndexError):
+    """As an IndexError it also ends a loop over an array."""
+
+
 class Strided:
     __slots__ = ("__weakref__", "address", "device", "dtype", "exposed", "owner", "shape", "strides")
 
@@ -89,7 +93,7 @@ class Strided:
         items = list(index) if isinstance(index, tuple) else [index]
         rest = self.ndim - sum(item is not None and item is not Ellipsis for item in items)
         if rest < 0:
-            raise IndexError(f"too many indices for an array of shape {self.shape}")
+            raise _OutOfRange(f"index: too many indices for an array of shape {self.shape}")
         at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
         items[at : at + 1] = [slice(None)] * rest
         shape, strides, offset = [], [], 0
@@ -106,6 +110,8 @@ class Strided:
                     raise TypeError("NumPy would take a bool as a mask")
                 else:
                     offset += stride * range(extent)[operator.index(item)]
+        except IndexError:
+            raise _OutOfRange(f"index: expected one within the shape {self.shape}, got {index!r:.60}") from None
         except (TypeError, ValueError) as error:
             raise InvalidInput(f"index: expected integers, slices, None or ..., got {index!r:.60}: {error}") from None
         return self.strided(tuple(shape), tuple(strides), offset)

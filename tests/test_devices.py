@@ -1,9 +1,12 @@
 """Opening devices, their arrays' errors, and their memory, from several threads and after a fork."""
 
+import copy
 import itertools
+import pickle
 import subprocess
 import sys
 import textwrap
+import threading
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
@@ -253,3 +256,56 @@ def test_an_interrupt_anywhere_in_a_call_and_its_read_back_spares_the_device(wgp
         if not interrupted_at(entry):
             break
     assert entry > 50
+
+
+def test_an_array_that_is_already_on_the_device_is_viewed(device):
+    x = device.array([1, 2, 3])
+    device.array(x, x.dtype).set(7)
+    assert x.numpy().tolist() == [7, 7, 7]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_an_array_is_pickled_by_value_and_a_device_by_name(device, duplicate):
+    x = device.array([[1, 2], [3, 4]], "bfloat16")
+    twin = duplicate(x[:, 1])
+    x.set(0)
+    assert (twin.numpy().tolist(), twin.dtype) == ([2, 4], x.dtype)
+    assert twin.device is duplicate(device) is device
+    with pytest.raises(bc.Unsupported, match="cannot be copied"):
+        duplicate(bc.PagedKVCache(num_layers=1, num_kv_heads=1, head_dim=8, num_pages=1, device="cpu"))
+
+
+def test_an_index_out_of_range_is_refused_and_still_ends_a_loop(device):
+    x = device.zeros((2, 3))
+    for index in (2, -3, (0, 3), (0, 0, 0), 10**30):
+        with pytest.raises(bc.InvalidInput, match=r"shape \(2, 3\)"):
+            x[index]
+    assert [row.shape for row in x] == [(3,), (3,)]
+
+
+def test_two_threads_set_columns_of_one_array(gpu, monkeypatch):
+    x, write = gpu.zeros((4, 2), "int32"), gpu._write_bytes
+    other = threading.Thread(target=x[:, 1].set, args=(2,))
+
+    def let_the_other_go_first(*arguments):
+        if threading.current_thread() is not other:
+            other.start()
+            other.join(0.2)
+        write(*arguments)
+
+    monkeypatch.setattr(gpu, "_write_bytes", let_the_other_go_first)
+    x[:, 0].set(1)
+    other.join()
+    assert x.numpy().tolist() == [[1, 2]] * 4
+
+
+def test_an_interrupted_submit_keeps_the_ops_that_had_returned(wgpu, monkeypatch):
+    def interrupt_once():
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    counts, ids = wgpu.zeros((1, 4), "int32"), wgpu.array([2], "int32")
+    with pytest.raises(KeyboardInterrupt), wgpu.batch():
+        bc.count_tokens(counts, ids)
+        monkeypatch.setattr(wgpu._gpu, "create_command_encoder", interrupt_once)
+    assert counts.numpy().tolist() == [[0, 0, 1, 0]]

@@ -1,7 +1,6 @@
 """A WebGPU adapter through wgpu."""
 
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -103,7 +102,6 @@ class WebGpuDevice(Device):
             # Kernels index elements with a u32, and the smallest element is a byte.
             binding_bytes=min(granted["max-storage-buffer-binding-size"], self._largest_buffer, 2**32 - 1) // 16 * 16,
         )
-        self._lock = threading.RLock()
         self._queue = Queue(self._gpu)
         self._blocks: dict[int, Block] = {}
         self._pool = Pool(self._gpu, self._queue.is_pending, self._forget)

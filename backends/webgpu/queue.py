@@ -1,6 +1,7 @@
 """Gathering dispatches into submits."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import wgpu
@@ -46,18 +47,30 @@ class Queue:
         return block.serial in self._pending_serials
 
     def flush(self) -> None:
-        pending, self._pending = self._pending, []
-        self._pending_serials, self._scanned = set(), 0
-        start, load = 0, 0.0
-        for end, dispatch in enumerate(pending):
-            load += dispatch.share
-            if end > start and (load > 1 or end - start == _ARGUMENT_SLOTS):
-                self._submit(pending[start:end])
-                start, load = end, dispatch.share
-        if pending:
-            self._submit(pending[start:])
+        try:
+            self._submit_all()
+        except BaseException:
+            # The ops of a batch have returned, some to other threads, so Ctrl-C must not lose them.
+            with suppress(Exception):
+                self._submit_all()
+            raise
+        finally:
+            self._pending, self._pending_serials, self._scanned = [], set(), 0
 
-    def _submit(self, dispatches: list[Dispatch]) -> None:
+    def _submit_all(self) -> None:
+        while self._pending:
+            count, load = 0, 0.0
+            for dispatch in self._pending[:_ARGUMENT_SLOTS]:
+                load += dispatch.share
+                if count and load > 1:
+                    break
+                count += 1
+            commands = self._encode(self._pending[:count])
+            del self._pending[:count]  # first, since an op in place must never run twice
+            self._gpu.queue.submit([commands])
+            self.submits += 1
+
+    def _encode(self, dispatches: list[Dispatch]) -> Any:
         encoder = self._gpu.create_command_encoder()
         compute = encoder.begin_compute_pass()
         native, offsets = compute._internal, self._offsets
@@ -75,5 +88,4 @@ class Queue:
         compute.end()
         commands = encoder.finish()
         self._gpu.queue.write_buffer(self.uniforms, 0, b"".join(slots))
-        self._gpu.queue.submit([commands])
-        self.submits += 1
+        return commands

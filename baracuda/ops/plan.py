@@ -3,11 +3,11 @@
 import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from .. import backends, dtypes
 from ..backends import Array
-from ..errors import Error, InvalidInput
+from ..errors import Error, InvalidInput, Unsupported
 from .call import Call
 from .repeat import Memo, unwrapped
 
@@ -67,6 +67,10 @@ class Plan(ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        # Its arrays are views of one another, and its launches hold their addresses.
+        raise Unsupported("a plan or a cache cannot be copied or pickled; build another")
 
     def _check_open(self) -> None:
         if self._closed:
