@@ -25,7 +25,7 @@ _DLPACK_HOST_TYPES = (1, 3)  # pageable and pinned host memory
 
 def lives_on_device(value: object) -> bool:
     """Whether `value` is device data, which ops read when they run. An Array of the cpu device is."""
-    if isinstance(value, (np.ndarray, list, tuple, range)):
+    if isinstance(value, (np.ndarray, list, tuple, range, type)):
         return False
     if isinstance(value, Array):
         return not isinstance(value, HostValue)
@@ -53,6 +53,13 @@ def whole_number(op: str, name: str, value: Any, minimum: int = 0) -> int:
     raise InvalidInput(f"{op}: expected {name} to be an integer >= {minimum}, got {value!r}")
 
 
+def switch(op: str, name: str, value: Any) -> bool:
+    """`value` as a bool, with None for False. A string or an array does not pass for True."""
+    if not isinstance(unwrapped(value), int | None):
+        raise InvalidInput(f"{op}: expected {name} to be True or False, got {value!r}")
+    return bool(value)
+
+
 def integer_array(op: str, name: str, values: Any, ndim: int = 1) -> NDArray[Any]:
     """Host integers as an array, in the width they came in."""
     if _needs_read_back(values):
@@ -61,6 +68,8 @@ def integer_array(op: str, name: str, values: Any, ndim: int = 1) -> NDArray[Any
         array = np.asarray(values.numpy() if hasattr(values, "numpy") else values)
     except ValueError as error:
         raise InvalidInput(f"{op}: expected {name} to be rectangular, got uneven rows") from error
+    except (TypeError, RuntimeError) as error:  # torch's, for bfloat16 or a tensor with gradients
+        raise InvalidInput(f"{op}: expected {name} to be {ndim}-D integers, got {values!r:.60}") from error
     if array.shape == (0,):  # an empty list has no rows to show its axes
         array = array.reshape((0,) * ndim)
     if array.ndim != ndim or (array.size and array.dtype.kind not in "iu"):

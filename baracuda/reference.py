@@ -1,5 +1,10 @@
 """Each op in plain float64 NumPy, under the op's own name."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .errors import Error, InvalidInput, Unsupported
 from .ops.attention.reference import attention, cascade_attention, chunked_attention, paged_attention, ragged_attention
 from .ops.dense.reference import cast, embedding, linear, rms_norm, rope, silu_gate
 from .ops.kv.reference import append_kv
@@ -42,3 +47,24 @@ __all__ = [
     "topk_softmax",
     "verify_chain",
 ]
+
+
+def _with_our_errors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A reference is a bare definition with no checks of its own, so it is NumPy that finds an argument unusable."""
+
+    @functools.wraps(function)
+    def reference(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Error:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InvalidInput(f"reference.{function.__name__}: expected the op's arguments: {error}") from error
+        except MemoryError as error:
+            raise Unsupported(f"reference.{function.__name__}: the host has no room for this call") from error
+
+    reference.__module__ = __name__  # where pickle looks for it
+    return reference
+
+
+globals().update({name: _with_our_errors(globals()[name]) for name in __all__})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..layouts import switch
 from . import checks
 from .bits import Bools, Ints
 from .block_mask import BlockMask, assemble
@@ -19,7 +20,7 @@ def _square(op: str, n: int, block_size: BlockSize) -> tuple[Grid, Ints]:
 
 
 def _band(op: str, row: Ints, window: int, causal: bool) -> tuple[Ints, Ints]:
-    window = checks.whole(op, "window", window)
+    window, causal = checks.whole(op, "window", window), switch(op, "causal", causal)
     return np.maximum(row - window, 0), row + 1 if causal else np.minimum(row + window + 1, len(row))
 
 
@@ -47,7 +48,7 @@ def global_local(
     """A query sees a key if either is among the first `global_tokens`, or they are at most `window` apart."""
     op = "masks.global_local"
     grid, row = _square(op, n, block_size)
-    count = checks.whole(op, "global_tokens", global_tokens)
+    count, causal = checks.whole(op, "global_tokens", global_tokens), switch(op, "causal", causal)
     end = np.minimum(row + 1, count) if causal else np.where(row < count, len(row), count)
     return assemble(grid, grid.from_ranges([(np.zeros_like(row), end), _band(op, row, window, causal)]))
 
@@ -61,7 +62,7 @@ def tree(
     verification does not use and which grow with the square of its length.
     """
     op = "masks.tree"
-    prompt = checks.whole(op, "prompt_len", prompt_len)
+    prompt, nodes_only = checks.whole(op, "prompt_len", prompt_len), switch(op, "nodes_only", nodes_only)
     enter, leave = subtree_spans(checked_parents(op, parents))
     prompt_rows = 0 if nodes_only else prompt
     grid = Grid((prompt_rows + len(enter), prompt + len(enter)), checks.pair(op, "block_size", block_size, 1))

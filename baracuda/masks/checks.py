@@ -23,6 +23,7 @@ def whole(op: str, name: str, value: Any, minimum: int = 0) -> int:
 
 def pair(op: str, name: str, value: Any, minimum: int) -> tuple[int, int]:
     """(rows, columns), from a pair or from one number for both."""
+    value = unwrapped(value)
     both = tuple(value) if isinstance(value, tuple | list | np.ndarray) else (value, value)
     if len(both) != 2:
         raise InvalidInput(f"{op}: expected {name} to be an integer or (rows, columns), got {value!r}")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..errors import InvalidInput
+from ..layouts import switch
 from . import checks
 from .block_mask import BlockMask
 
@@ -18,8 +20,9 @@ def sliding_sparsity(n: int, window: int, causal: bool = True) -> float:
     """`sliding(n, window, causal).sparsity`, without building the mask."""
     n = checks.whole("masks.sliding_sparsity", "n", n)
     reach = min(checks.whole("masks.sliding_sparsity", "window", window), n - 1)
+    sides = 1 if switch("masks.sliding_sparsity", "causal", causal) else 2
     below_diagonal = reach * n - reach * (reach + 1) // 2
-    return 1 - (n + below_diagonal * (1 if causal else 2)) / (n * n) if n else 0.0
+    return 1 - (n + below_diagonal * sides) / (n * n) if n else 0.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class MemoryEstimate:
 
 def estimate_memory(mask: BlockMask, *, num_heads: int = 1) -> MemoryEstimate:
     """Compare a mask with its dense form. The score sizes measure work: baracuda's kernels never store scores."""
+    if not isinstance(mask, BlockMask):
+        raise InvalidInput(f"masks.estimate_memory: expected a BlockMask, got {mask!r:.60}")
     score_bytes = 4 * checks.whole("masks.estimate_memory", "num_heads", num_heads, 1)
     elements = mask.shape[0] * mask.shape[1]
     stored = min(elements, len(mask.col_idx) * mask.block_size[0] * mask.block_size[1])

@@ -1,14 +1,15 @@
 """Embedding, RMSNorm, RoPE, the SiLU gate and casts. Arithmetic is f32 whatever the storage type."""
 
-import math
+import sys
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from ...backends import Array
+from ...backends import Array, check_host_room
 from ...dtypes import F32, FLOATS, HostArray, names, resolve
 from ...errors import InvalidInput
+from ...layouts import INT32_MAX, unwrapped
 from ..call import Call, Layout
 from ..overlap import apart_from
 from ..repeat import remembered
@@ -66,7 +67,7 @@ def rms_norm(
         raise call.error(f"expected weight of shape {(width,)}, got {weight.shape}")
     if width > kernels.MAX_NORM_WIDTH:
         raise call.error(f"expected rows of at most {kernels.MAX_NORM_WIDTH} elements, got {width}")
-    if not (isinstance(eps, Real) and 0 <= eps < math.inf):
+    if not (isinstance(eps, Real) and 0 <= eps <= sys.float_info.max):
         raise call.error(f"expected eps to be a finite number that is not negative, got {eps!r}")
     arrays = {"x": x}
     if residual is not None:
@@ -87,9 +88,13 @@ def rope_table(frequencies: Any, length: int) -> HostArray:
 
     `frequencies` are radians a position, usually `theta ** (-arange(0, D, 2) / D)`.
     """
-    speeds = np.asarray(frequencies, np.float64)
-    if speeds.ndim != 1 or length < 0:
-        raise InvalidInput(f"rope_table: expected frequencies [D/2] and a length, got {speeds.shape} and {length}")
+    try:
+        speeds, length = np.asarray(frequencies, np.float64), unwrapped(length)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidInput(f"rope_table: expected frequencies to be numbers: {error}") from error
+    if speeds.ndim != 1 or not (isinstance(length, Real) and 0 <= length <= INT32_MAX):
+        raise InvalidInput(f"rope_table: expected frequencies [D/2] and a length, got {speeds.shape} and {length!r}")
+    check_host_room(5 * int(length) * speeds.nbytes)  # the angles, their cosines and sines, and those joined
     angles = np.outer(np.arange(length), speeds)
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(F32)
 

@@ -41,7 +41,7 @@ def record(call: Call, gemm: Gemm, forced: str | None) -> None:
 
 def _check_forced(call: Call, name: str, desc: GemmDesc, shape: GemmShape) -> None:
     names = [kernel.name for kernel in kernels.KERNELS]
-    if name not in names:
+    if not isinstance(name, str) or name not in names:
         raise call.error(f"expected kernel to be one of {', '.join(names)}, got {name!r}")
     if name not in (able := tuple(kernel.name for kernel in kernels.able(desc, shape, call.limits))):
         lacking = "a GPU" if call.on_cpu else kernels.KERNELS[names.index(name)].why_not(desc, shape, call.limits)

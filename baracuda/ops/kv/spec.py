@@ -64,7 +64,7 @@ def spec_of_pages(op: str, k_pages: Array, v_pages: Array, layout: str) -> PoolS
 
 
 def check_layout(op: str, layout: str) -> None:
-    if layout not in ("NHD", "HND"):
+    if not isinstance(layout, str) or layout not in ("NHD", "HND"):
         raise InvalidInput(f"{op}: expected layout 'NHD' or 'HND', got {layout!r}")
 
 

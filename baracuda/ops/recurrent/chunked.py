@@ -19,7 +19,7 @@ def divide(
     call: Call, kernel: str | None, q: Array, k: Array, v: Array, sequences: Sequences
 ) -> tuple[Sequences | None, Sequences | None]:
     """The sequences for the recurrent kernel, and those for the chunked one. `kernel` is the caller's choice."""
-    if kernel not in (None, "recurrent", "chunked"):
+    if not isinstance(kernel, str | None) or kernel not in (None, "recurrent", "chunked"):
         raise call.error(f"expected kernel to be 'recurrent', 'chunked' or None, got {kernel!r}")
     lacking = tiling.why_not_chunked(k.shape[3], v.shape[3], (q.dtype, k.dtype, v.dtype), call.limits)
     if kernel == "chunked" and lacking:

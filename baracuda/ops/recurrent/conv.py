@@ -43,7 +43,7 @@ def causal_conv1d(
     batch, channels, tokens = x.shape
     if weight.ndim != 2 or len(weight) != channels:
         raise call.error(f"expected weight of shape ({channels}, W), got {weight.shape}")
-    if activation not in ("silu", "swish", None):
+    if not isinstance(activation, str | None) or activation not in ("silu", "swish", None):
         raise call.error(f"expected activation to be 'silu' or None, got {activation!r}")
     spec.check_limit(call, "a width", weight.shape[1], spec.MAX_CONV_WIDTH)
     spec.check_limit(call, "a batch times channel count", batch * channels, spec.MAX_EXTENT, minimum=0)

@@ -10,7 +10,7 @@ from ... import dtypes
 from ...backends import Array
 from ...errors import InvalidInput
 from ...kernel import Kernel, compile_all
-from ...layouts import whole_number
+from ...layouts import INT32_MAX, switch, whole_number
 from ..call import Call
 from ..plan import Plan, PlanInfo
 from . import draw, penalties, settings, verify
@@ -24,6 +24,8 @@ class _RowPlan(Plan):
     def __init__(self, op: str, max_rows: int, vocab_size: int, dtype: Any, device: Any, names: Sequence[str]) -> None:
         super().__init__(op, device)
         self._max_rows = whole_number(op, "max_rows", max_rows, 1)
+        if self._max_rows > INT32_MAX:
+            raise InvalidInput(f"{op}: expected max_rows below 2**31, got {max_rows}")
         self._vocabulary = whole_number(op, "vocab_size", vocab_size, 1)
         if self._vocabulary > MAX_VOCABULARY:
             raise InvalidInput(f"{op}: expected a vocabulary of at most {MAX_VOCABULARY} tokens, got {vocab_size}")
@@ -32,7 +34,9 @@ class _RowPlan(Plan):
         self._kernels: Sequence[Kernel] = ()
         # For each setting, the leading rows that have a value.
         self._rows_set = dict.fromkeys(names, self._max_rows)
-        self._own(*(self.device.array([RULES[name].off] * self._max_rows, RULES[name].dtype) for name in names))
+        self._own(
+            *(self.device.array(np.broadcast_to(RULES[name].off, self._max_rows), RULES[name].dtype) for name in names)
+        )
 
     @property
     def info(self) -> PlanInfo:
@@ -105,7 +109,7 @@ class SamplingPlan(_RowPlan):
         **filters: Any,
     ) -> None:
         super().__init__("SamplingPlan", max_rows, vocab_size, dtype, device, FILTERS)
-        self._from_probs, self._joint = bool(from_probs), bool(joint)
+        self._from_probs, self._joint = switch(self._op, "from_probs", from_probs), switch(self._op, "joint", joint)
         self._configuration |= {"from_probs": self._from_probs, "joint": self._joint}
         self.update(**filters)
         if self.device.backend != "cpu":

@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import dtypes
 from ...backends import Array
-from ...layouts import whole_number
+from ...layouts import switch, whole_number
 from ..call import Call
 from ..overlap import apart_from
 from ..repeat import remembered
@@ -38,6 +38,7 @@ def sort(
     """(values, indices): each row in `argsort`'s order. With `in_place`, the values overwrite x."""
     call = Call("sort", device, stream, x, *_arrays_in(out))
     keys, given = _keys(call, x, MAX_WIDTH), call.outs(out, 2)
+    in_place = switch("sort", "in_place", in_place)
     if in_place and given[0] is not None:
         raise call.error("expected out to be (None, indices) with in_place=True, got an array for the values")
     values, indices = _outputs(call, (x, given[1]) if in_place else given, "values", keys.shape, keys.dtype)

@@ -23,6 +23,7 @@ from .cutting import DEFAULT_MAX_MS, FILL, Problem, check_count, equal_parts, ti
 _OP = "AttentionTimeModel"
 # macOS's, the shortest among the desktops.
 WATCHDOG_MS = 1000.0
+_MAX_BATCH = 2**24
 _LONGEST_SEARCHED = 1 << 20
 _MIN_HOST_QUERIES = 32
 
@@ -70,7 +71,7 @@ class AttentionTimeModel:
         if chosen.cascade:
             raise InvalidInput(f"{op}: expected no cascade, since its keys are not paged")
         self._spec = Spec.parse(op, chosen, num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, 0)
-        self._options, self._forced = chosen, kernel and str(kernel)
+        self._options, self._forced = chosen, None if kernel is None else str(kernel)
 
     def chunk_plan(
         self, q_len: int, kv_len: int | None = None, *, batch: int = 1, max_ms: float = DEFAULT_MAX_MS
@@ -127,6 +128,8 @@ class AttentionTimeModel:
     def _batch(self, q_len: int, kv_len: int | None, batch: int) -> Batch:
         op, options = _OP, self._options
         seqs, queries = whole_number(op, "batch", batch), whole_number(op, "q_len", q_len)
+        if seqs > _MAX_BATCH:
+            raise InvalidInput(f"{op}: expected a batch of at most {_MAX_BATCH} sequences, got {seqs}")
         keys = queries if kv_len is None else whole_number(op, "kv_len", kv_len)
         made = make_batch(op, self.device, [keys] * seqs, [queries] * seqs, options, dense=True)
         assert isinstance(made, Batch)
