@@ -248,6 +248,21 @@ def test_a_failed_download_gives_the_cause_and_the_remedy(tmp_path, monkeypatch,
         models.Model.load("owner/name", device="cpu")
 
 
+@pytest.mark.parametrize("stored", ["model.safetensors", "shard.safetensors"])
+def test_a_hub_model_s_index_counts_only_without_a_single_file(tmp_path, monkeypatch, stored):
+    weights = (write_checkpoint(tmp_path) / "model.safetensors").read_bytes()
+    write_files(tmp_path, {"model.safetensors": None, INDEX: {"weight_map": {EMBEDDING: "shard.safetensors"}}})
+
+    def hf_hub_download(_, file_name, revision):
+        if file_name != stored:
+            raise http_error(errors.RemoteEntryNotFoundError, 404)
+        return write_files(tmp_path, {stored: weights}) / stored
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: tmp_path)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
+    assert models.Model.load("owner/name", device="cpu").config.num_layers == 2
+
+
 def test_offline_a_cached_model_may_lack_only_its_optional_files(tmp_path, monkeypatch):
     repository, commit = tmp_path / "models--owner--name", "0" * 40
     (repository / "snapshots").mkdir(parents=True)

@@ -61,6 +61,13 @@ class ModelFiles:
         with self.reading(file_name):
             return (self.folder / file_name).read_text(encoding="utf-8")
 
+    def offers(self, file_name: str) -> bool:
+        """Whether this file of weights can be had. It is downloaded if need be."""
+        try:
+            return self.fetch(file_name).exists()
+        except InvalidInput:  # Cached shards must load even where the hub is out of reach, or denies access.
+            return False
+
     def fetch(self, file_name: str) -> Path:
         """The path of a file of weights, which is downloaded if need be."""
         if self.is_local:

@@ -87,8 +87,10 @@ class Weights:
     def _shard_names(self) -> list[str]:
         """As in transformers: the file that the config names, else the single file, else those in the index."""
         files = self._files
-        default = _INDEX if files.has(_INDEX) and not files.has(_SINGLE_FILE) else _SINGLE_FILE
-        entry = _inside_folder("config.json", files.json("config.json").get("transformers_weights") or default)
+        if named := files.json("config.json").get("transformers_weights"):
+            entry = _inside_folder("config.json", named)
+        else:
+            entry = _INDEX if files.has(_INDEX) and not files.offers(_SINGLE_FILE) else _SINGLE_FILE
         if not entry.endswith(".index.json"):
             return [entry]
         weight_map = files.json(entry).get("weight_map")
