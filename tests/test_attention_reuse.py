@@ -65,3 +65,37 @@ def test_later_calls_leave_a_captured_one_alone(gpu):
     graph.replay()
     assert_attends(graph.result, *batch)
     assert_attends(eager, *other)
+
+
+def test_a_cpu_array_of_lengths_changed_in_place_is_seen(device):
+    table, q_lens = table_of([(1, 30), (3, 50)])[0], bc.device("cpu").zeros(2, "int32")
+    for lengths in ([1, 3], [3, 1]):
+        q_lens.set(lengths)
+        assert_attends(bc.paged_attention(Q[:4], K, V, table, q_lens, device=device), table, lengths)
+
+
+def test_arrays_that_the_cpu_reads_while_it_plans_are_read_again():
+    cpu, arrays = bc.device("cpu"), (Q[:4], K[:2].reshape(32, 2, 32), V[:2].reshape(32, 2, 32))
+    kv_lens, positions = cpu.zeros(2, "int32"), cpu.zeros(2, "int32")
+    for options in ({"kv_positions": np.arange(32)}, {"q_positions": [positions, positions]}):
+        for lengths in ([10, 22], [22, 10]):
+            kv_lens.set(lengths), positions.set(lengths)
+            out = bc.ragged_attention(*arrays, [2, 2], kv_lens, window_left=5, device=cpu, **options)
+            exact = bc.reference.ragged_attention(*arrays, [2, 2], lengths, window_left=5, **options)
+            np.testing.assert_allclose(out, exact, atol=3e-3)
+
+
+def test_a_window_in_a_cuda_array_is_read_again(cuda):
+    torch = pytest.importorskip("torch")
+    batch, window = table_of([(4, 50)]), torch.zeros((), dtype=torch.int32, device="cuda")
+    for width in (3, 20):
+        out = bc.paged_attention(Q[:4], K, V, *batch, window_left=window.fill_(width), device=cuda)
+        assert_attends(out, *batch, window_left=width)
+
+
+def test_scales_for_each_token_get_a_plan_of_their_own(plannings):
+    batch = table_of([(4, 50)])
+    for k_scale in (0.5, 0.25, np.full(K.shape[:-1], 0.75, np.float32)):
+        out = bc.paged_attention(Q[:4], K, V, *batch, k_scale=k_scale, device="cpu")
+        assert_attends(out, *batch, k_scale=k_scale)
+    assert len(plannings) == 2

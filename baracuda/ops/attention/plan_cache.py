@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import backends
-from ...backends import Device, HostValue
+from ...backends import HOST, Device, HostValue
 from ...errors import Error
 from ...expr import Expr
 from ...layouts import PageTable, table_arrays
@@ -30,11 +30,13 @@ def key(
 ) -> Hashable:
     """Equal only for calls that one plan serves. None if there is no telling."""
     q, k, v = arrays
+    # Beside kv_positions, the cpu reads its lengths when it plans.
+    reader = None if device is HOST and options.get("kv_positions") is not None else device
     try:
         parts = [op, device, stream, threading.get_ident(), q.shape, q.dtype, k.shape, k.dtype, v.shape, v.dtype]
-        parts += _value_key(keys), _value_key(q_lens)
+        parts += _value_key(keys, reader), _value_key(q_lens, reader)
         for name, value in options.items():
-            parts += name, value is None if name in PER_RUN else _value_key(value)
+            parts += name, _form_key(value) if name in PER_RUN else _value_key(value, reader)
     except (AttributeError, Error):
         return None
     return tuple(parts)
@@ -50,14 +52,26 @@ def keep(key: Hashable, plan: AttentionPlan) -> None:
     plans[key] = plan
 
 
-def _value_key(value: Any) -> Hashable:
-    """Equal only for values that give the same work list. Device arrays go by place, since each run reads them."""
+def _form_key(value: Any) -> Hashable:
+    """Scales for each token are compiled in, and take shared memory from the tiles that the work list is cut to."""
+    return None if value is None else getattr(value, "ndim", 0) > 1 and str(value.dtype)
+
+
+def _value_key(value: Any, reader: Device | None = None) -> Hashable:
+    """Equal only for values that give the same work list. Arrays that `reader` reads at each run go by place."""
     cls: Any = type(value)
     if cls in _IMMUTABLE:
         return cls, value
     if cls is PageTable:
-        return (value.page_size, *map(_value_key, table_arrays(value).values())) if value.on_device else value
+        if not value.on_device:
+            return value
+        return value.page_size, *[_value_key(x, reader) for x in table_arrays(value).values()]
     if cls is list or cls is tuple:
         return tuple(value) if set(map(type, value)) <= {int, BlockMask} else tuple(map(_value_key, value))
     array = backends.view(value, "")
-    return (array.dtype, array.shape, np.asarray(array.host).tobytes()) if isinstance(array, HostValue) else array.key
+    if isinstance(array, HostValue):
+        return array.dtype, array.shape, np.asarray(array.host).tobytes()
+    if reader is not None and array.ndim and (array.device is HOST) == (reader is HOST):
+        return array.key
+    # Any other is read while planning, as a cpu array is for a GPU, or a CUDA tensor that stands for a number.
+    return (array.key, array.host.tobytes()) if array.device is HOST else object()
