@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_attention_plan import BATCHES, CAPACITY, SHAPE, K, Q, V, assert_attends, table_of
+from test_cache_attention import fill, make_cache, queries
 
 import baracuda as bc
 from baracuda.backends import Limits
@@ -73,6 +74,31 @@ def test_a_graph_follows_the_arrays(gpu, captures_update):
         graph.result.set(np.nan)
         graph.replay()
         assert_attends(graph.result, *table_of(lens), causal=True)
+
+
+def test_an_eager_run_follows_an_update_that_a_graph_replays(gpu):
+    (table, q_lens), qkv = table_of([(1, 30), (1, 50)]), tuple(map(gpu.array, (Q, K, V)))
+    plan, prompts = bc.AttentionPlan(table, q_lens, **SHAPE, **CAPACITY, device=gpu), gpu.array([30, 40], "int32")
+    plan.update(table, prompts)
+    graph = gpu.capture(lambda: plan.update(table, prompts))
+    plan.update(table, q_lens)
+    graph.replay()
+    assert_attends(plan.run(*qkv), table, [30, 40])
+
+
+def test_ragged_lengths_on_the_host_are_checked_beside_those_on_the_device(device):
+    with pytest.raises(bc.InvalidInput, match="910 tokens"):
+        bc.ragged_attention(Q[:4], FLAT_K[:30], FLAT_V[:30], device.array([1, 3]), [10, 900], device=device)
+
+
+def test_a_cache_takes_query_lengths_and_causal_flags_on_the_device(device):
+    cache = make_cache(device)
+    seqs, q = [fill(cache, 5), fill(cache, 8)], queries(5)
+    out = cache.attention(q, seqs, 0, device.array([2, 2]), causal=device.array([True, False]))
+    for seq, rows, causal in zip(seqs, (slice(0, 2), slice(2, 4)), (True, False), strict=True):
+        exact = bc.reference.attention(q[rows], *cache.read(seq, 0), causal=causal)
+        np.testing.assert_allclose(out[rows], exact, atol=3e-3)
+    assert not out[4].any()
 
 
 def test_query_lengths_are_read_at_the_update_and_the_table_at_each_run(device, qkv):

@@ -66,11 +66,15 @@ class DeviceBatch(_Sequences):
     page_offsets: IndexList | None
     # The rows of q that the sequences may take between them.
     max_queries: int
+    # The sum of ragged lengths that were given on the host.
+    stated_keys: int = 0
     dense = False
 
     @property
     def pool_needed(self) -> int:
-        return 0 if self.table is None or self.table.on_device else self.table.max_page + 1
+        if self.table is None:
+            return self.stated_keys
+        return 0 if self.table.on_device else self.table.max_page + 1
 
     @property
     def table_width(self) -> int:
@@ -157,7 +161,8 @@ def make_batch(
             kv_lens, page_offsets = _last_page_lengths(table), table.indptr
             sequences = (*sequences[:-1], _csr_limit(table.page_size, table.indices.size))
         bound = max_q_len if isinstance(q_lens, Array) else total
-        unknown = DeviceBatch(*sequences, q_lens, kv_lens, page_offsets, bound)
+        stated_keys = 0 if table is not None or isinstance(kv_lens, Array) else int(kv_lens.sum())
+        unknown = DeviceBatch(*sequences, q_lens, kv_lens, page_offsets, bound, stated_keys)
         if not (refusal := _why_not_on_device(unknown, options, max_queries)):
             masks = _masks(op, options.mask, unknown)
             return replace(unknown, masks=masks, q_positions=_q_positions(op, options.q_positions, unknown, device))

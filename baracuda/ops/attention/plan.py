@@ -134,7 +134,8 @@ class AttentionPlan(Plan):
             causal=old.causal if causal is None else switch(op, "causal", causal),
         )
         batch = make_batch(op, self.device, table, q_lens, options, max_queries=_max_queries(capacity))
-        self._adopt(batch, options, self.device.resolve_stream(stream, op))
+        self._adopt(batch, options, handle := self.device.resolve_stream(stream, op))
+        self._graph_updates |= isinstance(batch, DeviceBatch) and self.device.is_capturing(handle)
 
     def run(
         self,
@@ -159,7 +160,7 @@ class AttentionPlan(Plan):
         given = self._defaults
         k_scale = given[0] if k_scale is None else k_scale
         v_scale = given[1] if v_scale is None else v_scale
-        idle = self._idle_passes
+        idle = 0 if self._graph_updates else self._idle_passes
         if idle and self.device.is_capturing(stream := current_stream(self._op, self.device, q, stream)):
             idle = 0
         sinks = given[2] if sinks is None else sinks
@@ -223,6 +224,8 @@ class AttentionPlan(Plan):
         self._passes: list[launch.Pass] = []
         # A bit for each pass that the batch gives no work. Only a graph needs those, for later batches.
         self._idle_passes = 0
+        # Once a graph has captured an update, the host cannot tell which batch the work list holds.
+        self._graph_updates = False
         # What the remembered launches depend on, and the smallest q and pool that they were recorded for.
         self._signature: object = None
         self._smallest = _NO_ARRAYS_YET
