@@ -42,6 +42,27 @@ def test_ragged_parts_merge_under_compile(place):
     assert_close(compiled(in_two_parts, place)(q, k, v), want)
 
 
+def test_lengths_and_causal_flags_may_be_tensors(place):
+    q, k_pages, v_pages = paged_inputs(place, queries=5)
+    k, v, pages = k_pages.flatten(0, 1)[:23], v_pages.flatten(0, 1)[:23], torch.tensor(PAGES, device=place)
+
+    def both(q_lens, kv_lens, causal):
+        ragged = ops.ragged_attention(q, k, v, q_lens, kv_lens, causal=causal)
+        return ragged, ops.paged_attention(q, k_pages, v_pages, pages, kv_lens, q_lens, causal=causal)
+
+    attend = compiled(both, place)
+    for turn, batch in enumerate([([2, 3], [20, 3], [True, False]), ([4, 1], [9, 14], [False, True])]):
+        q_lens, kv_lens, causal = batch
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            got = attend(*(torch.tensor(x, device=place) for x in batch))
+        ragged = reference("ragged_attention", q, k, v, q_lens, kv_lens, causal=causal)
+        paged = reference(
+            "paged_attention", q, k_pages, v_pages, bc.PageTable(PAGES, kv_lens, 8), q_lens, causal=causal
+        )
+        assert_close(got, (ragged, paged))
+    assert_close(both(*batch[:1], torch.tensor(kv_lens, device=place), causal), (ragged, paged))
+
+
 def test_a_compiled_step_attends_to_what_it_appended(place):
     q, k_pages, v_pages = paged_inputs(place)
     k, v = torch.randn(2, 2, 2, 64, device=place)

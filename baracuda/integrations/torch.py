@@ -128,6 +128,7 @@ _ATTENTION = {
     "return_lse": "bool",
     "batch_invariant": "bool",
     "device": "str",
+    "causal_tensor": "Tensor",
 }
 _DRAW = {"seed": "Tensor|SymInt", "step": "Tensor|SymInt", "device": "str"}
 _SAMPLING = {
@@ -161,9 +162,32 @@ def _chain_shapes(draft_probs: Any, draft_ids: Tensor, target_probs: Tensor, **_
     return [target_probs.new_empty(target_probs.shape[:axes], dtype=torch.int32) for axes in (2, 1)]
 
 
+def _tensors_apart(options: dict[str, Any], **lengths: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Lengths in a tensor, and a causal flag for each sequence, travel as `<name>_tensor` and are not read back."""
+    moved = {f"{name}_tensor": value for name, value in lengths.items() if isinstance(value, Tensor)}
+    causal = options.get("causal")
+    if isinstance(causal, list | tuple) or (isinstance(causal, Tensor | np.ndarray) and causal.ndim):
+        moved |= {"causal": None, "causal_tensor": causal}
+    return [[] if isinstance(value, Tensor) else value for value in lengths.values()], options | moved
+
+
+def _rejoined(options: dict[str, Any], **lengths: Any) -> dict[str, Any]:
+    """The keywords that `_tensors_apart` was given."""
+    return lengths | {name.removesuffix("_tensor"): value for name, value in options.items()}
+
+
+def _run_dense(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    return bc.attention(q, k, v, **_rejoined(options))
+
+
+def _run_ragged(q: Tensor, k: Tensor, v: Tensor, q_lens: Any, kv_lens: Any, **options: Any) -> Any:
+    return bc.ragged_attention(q, k, v, **_rejoined(options, q_lens=q_lens, kv_lens=kv_lens))
+
+
 def _run_paged(q: Tensor, k: Tensor, v: Tensor, pages: Tensor, lengths: Tensor, q_lens: Any, **options: Any) -> Any:
     page_size = k.shape[-2 if options.get("layout") == "HND" else -3]
-    return bc.paged_attention(q, k, v, bc.PageTable.from_block_table(pages, lengths, page_size), q_lens, **options)
+    table = bc.PageTable.from_block_table(pages, lengths, page_size)
+    return bc.paged_attention(q, k, v, table, **_rejoined(options, q_lens=q_lens))
 
 
 def _run_plan(q: Tensor, k: Tensor, v: Tensor, plan: int, return_lse: bool = False, **options: Any) -> Any:
@@ -173,14 +197,18 @@ def _run_plan(q: Tensor, k: Tensor, v: Tensor, plan: int, return_lse: bool = Fal
 
 
 _QKV = "Tensor q, Tensor k, Tensor v"
-_attention = _Op("attention", _QKV, _ATTENTION, bc.attention, _attention_shapes)
+_attention = _Op("attention", _QKV, _ATTENTION, _run_dense, _attention_shapes)
 _ragged = _Op(
-    "ragged_attention", f"{_QKV}, SymInt[] q_lens, SymInt[] kv_lens", _ATTENTION, bc.ragged_attention, _attention_shapes
+    "ragged_attention",
+    f"{_QKV}, SymInt[] q_lens, SymInt[] kv_lens",
+    {**_ATTENTION, "q_lens_tensor": "Tensor", "kv_lens_tensor": "Tensor"},
+    _run_ragged,
+    _attention_shapes,
 )
 _paged = _Op(
     "paged_attention",
     f"{_QKV}, Tensor block_table, Tensor lengths, SymInt[]? q_lens",
-    _ATTENTION,
+    {**_ATTENTION, "q_lens_tensor": "Tensor"},
     _run_paged,
     _attention_shapes,
 )
@@ -220,14 +248,15 @@ _verify = _Op(
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """Attention over [T, H, D] or [B, T, H, D]. `mask` and `score_mod` need an `AttentionPlan`."""
-    return _attention.apply(q, k, v, **options)
+    return _attention.apply(q, k, v, **_tensors_apart(options)[1])
 
 
 def ragged_attention(
-    q: Tensor, k: Tensor, v: Tensor, q_lens: Sequence[int], kv_lens: Sequence[int], **options: Any
+    q: Tensor, k: Tensor, v: Tensor, q_lens: Sequence[int] | Tensor, kv_lens: Sequence[int] | Tensor, **options: Any
 ) -> Any:
     """Attention over sequences packed along the token axis."""
-    return _ragged.apply(q, k, v, q_lens, kv_lens, **options)
+    lists, options = _tensors_apart(options, q_lens=q_lens, kv_lens=kv_lens)
+    return _ragged.apply(q, k, v, *lists, **options)
 
 
 def paged_attention(
@@ -236,11 +265,12 @@ def paged_attention(
     v_pages: Tensor,
     block_table: Tensor,
     lengths: Tensor,
-    q_lens: Sequence[int] | None = None,
+    q_lens: Sequence[int] | Tensor | None = None,
     **options: Any,
 ) -> Any:
     """Attention over pages. `block_table`, [seqs, width], and `lengths` stand in for the PageTable."""
-    return _paged.apply(q, k_pages, v_pages, block_table, lengths, q_lens, **options)
+    lists, options = _tensors_apart(options, q_lens=q_lens)
+    return _paged.apply(q, k_pages, v_pages, block_table, lengths, *lists, **options)
 
 
 class AttentionPlan(bc.AttentionPlan):
