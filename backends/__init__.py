@@ -1,7 +1,7 @@
 """Devices: they allocate, copy, compile and launch, and know no op."""
 
 from .base import Array, Device, Graph, HostValue, Limits, Program
-from .foreign import check_host_room, library
+from .foreign import check_host_room, is_dense, library
 from .host import HOST
 from .interop import ArrayKind, device_of, kind_of, view
 from .registry import device, devices, missing_backends
@@ -27,6 +27,7 @@ __all__ = [
     "device",
     "device_of",
     "devices",
+    "is_dense",
     "kind_of",
     "library",
     "missing_backends",

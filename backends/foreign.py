@@ -36,6 +36,11 @@ def _library(cls: type) -> str:
     return ""
 
 
+def is_dense(tensor: Any) -> bool:
+    """A sparse or nested torch tensor has no strides."""
+    return tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
+
+
 def cuda_index(x: Any) -> int | None:
     """The number of the NVIDIA GPU that holds `x`, if one does."""
     if owner := library(x):
@@ -63,6 +68,8 @@ def host_array(x: Any, what: str, huge_integers: bool = False) -> HostArray:
         dtype = from_torch_type(x.dtype)
         if not x.is_cpu:
             raise InvalidInput(f"{what}: expected a CPU or CUDA tensor, got one on {x.device}")
+        if not is_dense(x):
+            raise InvalidInput(f"{what}: expected a dense tensor, got a sparse or nested one")
         bits: HostArray = x.detach().view(torch_type(np.dtype(f"i{dtype.itemsize}"))).numpy()
         return bits.view(dtype)
     try:

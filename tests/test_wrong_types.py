@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from tiny_models import CONFIG
 
 import baracuda as bc
+from baracuda import models
 
 X = np.ones((1, 8, 8), np.float32)
 HEADS = dict(num_heads=1, num_kv_heads=1, head_dim=8, dtype="float32", device="cpu")
@@ -50,3 +52,15 @@ def test_a_wrong_type_is_named(name):
 def test_an_impossible_value_is_refused(call):
     with pytest.raises(bc.InvalidInput):
         call()
+
+
+def test_a_tensor_that_numpy_cannot_view_is_refused():
+    torch = pytest.importorskip("torch")
+    config, sparse = models.ModelConfig.from_dict(CONFIG), torch.ones(1).to_sparse()
+    for tensor in (sparse, torch.ones(1, requires_grad=True), torch.ones(1, dtype=torch.bfloat16)):
+        with pytest.raises(bc.InvalidInput, match="token ids"):
+            config.checked_tokens("prompt", tensor, 8)
+        with pytest.raises(bc.InvalidInput, match="lengths"):
+            bc.PageTable([[0]], tensor, 4)
+    with pytest.raises(bc.InvalidInput, match="dense"):
+        bc.sort(sparse, device="cpu")

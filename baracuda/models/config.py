@@ -72,6 +72,8 @@ class ModelConfig:
             ids = np.asarray(tokens)
         except ValueError as error:
             raise InvalidInput(f"{op}: expected a list of token ids, got lists of unequal length") from error
+        except (TypeError, RuntimeError) as error:  # torch's, for a tensor that NumPy cannot view
+            raise InvalidInput(f"{op}: expected a list of token ids on the host: {error}") from error
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise InvalidInput(f"{op}: expected a list of token ids, got {ids.dtype.name} of shape {ids.shape}")
         if not 0 < len(ids) <= most:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends import ALIGNMENT, Array, Device, library, view
+from ..backends import ALIGNMENT, Array, Device, is_dense, library, view
 from ..errors import Error
 
 # A call with a longer list, or with more bytes of host values that its launches depend on, is not remembered.
@@ -94,7 +94,7 @@ class Signature:
             _tensor_types.add(cls)
             if x.is_cuda:
                 return self._read((x,))[-1]
-            if x.is_cpu:
+            if x.is_cpu and is_dense(x):
                 return self._array(x, x.data_ptr(), (cls, x.shape, x.stride(), x.dtype))
         if hasattr(cls, "_call_arguments"):
             return cls, self._read(x._call_arguments())

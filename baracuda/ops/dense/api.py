@@ -92,7 +92,7 @@ def rope_table(frequencies: Any, length: int) -> HostArray:
         speeds, length = np.asarray(frequencies, np.float64), unwrapped(length)
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidInput(f"rope_table: expected frequencies to be numbers: {error}") from error
-    if speeds.ndim != 1 or not (isinstance(length, Real) and 0 <= length <= INT32_MAX):
+    if speeds.ndim != 1 or not (isinstance(length, int | float) and 0 <= length <= INT32_MAX):
         raise InvalidInput(f"rope_table: expected frequencies [D/2] and a length, got {speeds.shape} and {length!r}")
     check_host_room(5 * int(length) * speeds.nbytes)  # the angles, their cosines and sines, and those joined
     angles = np.outer(np.arange(length), speeds)
