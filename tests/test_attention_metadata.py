@@ -241,3 +241,13 @@ def test_the_cpu_visits_only_the_tiles_that_a_mask_has():
     model = bc.AttentionTimeModel(**SHAPE, mask=bc.masks.sliding(5_000, 100), device="cpu")
     tenfold = bc.AttentionTimeModel(**SHAPE, mask=bc.masks.sliding(50_000, 100), device="cpu")
     assert tenfold.estimate_ms(50_000) < 15 * model.estimate_ms(5_000)
+
+
+@pytest.mark.parametrize("capacity", [{}, {"max_seqs": 6}])
+def test_the_cpu_needs_no_max_q_tokens_and_still_follows_the_table(capacity):
+    metadata = Metadata(bc.device("cpu"))
+    metadata.set(*table_of([(40, 50), (1, 3)]))
+    plan = bc.AttentionPlan(metadata.table, metadata.q_lens, **SHAPE, **capacity)
+    grown, _ = table_of([(0, 700), (0, 1200)])
+    metadata.set(grown, [7, 7])
+    assert_attends(plan.run(Q[:41], K, V), grown, [40, 1])

@@ -140,6 +140,9 @@ def make_batch(
     table = keys if isinstance(keys, PageTable) else None
     pages, kv_lens, page_offsets, max_kv_len = _keys(op, device, keys, dense)
     count = len(kv_lens)
+    if device is HOST and max_queries is None and lives_on_device(q_lens):
+        # With no capacities they stand for host values, which the cpu can read at no cost.
+        q_lens = integer_array(op, "q_lens", q_lens)
     if q_lens is None:
         q_lens, total, max_q_len = np.ones(count, np.int32), count, min(count, 1)
     elif isinstance(q_lens := _lengths(op, "q_lens", q_lens, device), Array):

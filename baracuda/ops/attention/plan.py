@@ -72,6 +72,7 @@ class AttentionPlan(Plan):
         capacity = None
         if any(limit is not None for limit in (max_seqs, max_q_tokens, max_pages)):
             sizes = make_batch(op, device, table, q_lens, Options(), max_queries=MAX_LENGTH)
+            sizes = sizes.read() if device is HOST and isinstance(sizes, DeviceBatch) else sizes
             capacity = Capacity.given(op, sizes, max_seqs, max_q_tokens, max_pages)
         batch = make_batch(op, device, table, q_lens, chosen, max_queries=_max_queries(capacity))
         self._prepare(op, device, spec, chosen, kernel, capacity, workspace, handle)
