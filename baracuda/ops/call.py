@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .. import backends, dtypes
+from ..arithmetic import round_up
 from ..backends import ALIGNMENT, HOST, Array, Device, HostValue
 from ..dtypes import DType, HostArray
 from ..errors import InvalidInput
@@ -264,7 +265,7 @@ class Call:
         They have no gaps, but may be transposed, and keep their strides.
         """
         packed = [] if PACK.name in values else kernel.packed(self.limits)
-        sizes = [0 if values[b.name] is None else -(-values[b.name].nbytes // 16) * 16 for b in packed]
+        sizes = [0 if values[b.name] is None else round_up(values[b.name].nbytes, 16) for b in packed]
         if packed:
             pack = values[PACK.name] = self.scratch(sum(sizes) // 4, PACK.dtype)
             for i, buffer in enumerate(packed):

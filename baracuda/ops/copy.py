@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from .. import dtypes
+from ..arithmetic import ceil_div
 from ..backends import Array
 from ..dtypes import DType
 from ..kernel import Buffer, Kernel, Scalar
@@ -38,4 +39,4 @@ def copy_launch(source: Array, dest: Array) -> tuple[Kernel, int, dict[str, Any]
     values: dict[str, Any] = {"source": source, "dest": dest, "count": dest.size}
     for axis, (extent, read, write) in enumerate([(1, 0, 0)] * (rank - len(axes)) + axes):
         values |= {f"extent{axis}": extent, f"source_stride{axis}": read, f"dest_stride{axis}": write}
-    return _kernel(source.dtype, dest.dtype, rank), -(-dest.size // _THREADS), values
+    return _kernel(source.dtype, dest.dtype, rank), ceil_div(dest.size, _THREADS), values
