@@ -63,9 +63,8 @@ def _value_key(value: Any, reader: Device | None = None) -> Hashable:
     if cls in _IMMUTABLE:
         return cls, value
     if cls is PageTable:
-        if not value.on_device:
-            return value
-        return value.page_size, *[_value_key(x, reader) for x in table_arrays(value).values()]
+        arrays = [_value_key(x, reader) for x in table_arrays(value).values()]
+        return (value.page_size, *arrays) if arrays else (cls, value)
     if cls is list or cls is tuple:
         return tuple(value) if set(map(type, value)) <= {int, BlockMask} else tuple(map(_value_key, value))
     array = backends.view(value, "")
