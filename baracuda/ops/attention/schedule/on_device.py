@@ -46,9 +46,9 @@ _PARAMETERS = (
     # The pieces that are reserved for keeping within max_span.
     "spare_pieces",
 )
-# The kernel's scratch: a record for each sequence, and an item with these further fields for each query tile.
+# The kernel's scratch: a record for each sequence and for each query tile.
 _SEQUENCE_FIELDS = ("first_query", "q_len", "kv_start", "kv_len", "reach_right", "family", "first_tile")
-_QUERY_TILE_FIELDS = ("family", "key_tiles", "cost")
+_QUERY_TILE_FIELDS = ("seq", "family", "key_tiles", "cost", "first_query", "query_count", "splits", "first_partial")
 _INPUTS = ("q_lens", "kv_lens", "causal")
 _SCALARS = (
     *("num_seqs", "max_queries", "page_size", "table_width", "reach_left", "reach_right", "has_causal", "max_cost"),
@@ -152,7 +152,7 @@ def schedule_on_device(
     table = {"lengths": batch.kv_lens, "page_offsets": batch.page_offsets} if spec.page_size else {}
     lists = add_index_lists(writer, device, pages=batch.pages, q_positions=batch.q_positions, **table)
     scalars["sequences_start"] = writer.reserve(batch.num_seqs * round_up(len(_SEQUENCE_FIELDS), 4))
-    scalars["tiles_start"] = writer.reserve(tiles * round_up(len(ITEM_FIELDS + _QUERY_TILE_FIELDS), 4))
+    scalars["tiles_start"] = writer.reserve(tiles * round_up(len(_QUERY_TILE_FIELDS), 4))
     blocks = [0] * len(families)
     for index, (family, bound) in enumerate(zip(reached, bounds, strict=True)):
         writer.set_family(index, items=writer.reserve(bound.items * len(ITEM_FIELDS)))
