@@ -40,7 +40,7 @@ def find_device(op: str, device: Any, arrays: Collection[Any]) -> Device:
 
 def current_stream(op: str, device: Device, first_array: Any, stream: Any) -> int | None:
     """The stream that a call with these arguments runs on."""
-    if stream is None and device.backend == "cuda":
+    if stream is None and device.limits.backend == "cuda":
         return backends.kind_of(first_array).stream(device)
     return device.resolve_stream(stream, op)
 

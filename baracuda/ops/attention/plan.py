@@ -162,8 +162,10 @@ class AttentionPlan(Plan):
         k_scale = given[0] if k_scale is None else k_scale
         v_scale = given[1] if v_scale is None else v_scale
         idle = 0 if self._graph_updates else self._idle_passes
-        if idle and self.device.is_capturing(stream := current_stream(self._op, self.device, q, stream)):
-            idle = 0
+        if idle:
+            stream = current_stream(self._op, self.device, q, stream)
+            # CUDA's default stream is never captured.
+            idle = 0 if stream != 0 and self.device.is_capturing(stream) else idle
         sinks = given[2] if sinks is None else sinks
         return self._run((q, k, v, k_scale, v_scale, sinks, given[3], idle), outs, stream)
 

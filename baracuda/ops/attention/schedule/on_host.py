@@ -126,20 +126,17 @@ def _split(tiles: HostArray, key_tiles: HostArray, family: Family, resident: int
     return splits
 
 
-def _number_partials(tile_lists: list[HostArray], batch: Batch) -> HostArray:
+def _number_partials(tiles: HostArray) -> HostArray:
     """Give each split tile a run of partial results, in the order of the queries; returns the merges."""
-    split = [(tiles[:, _SPLITS] > 1).nonzero()[0] for tiles in tile_lists]
-    chosen = np.concatenate([tiles[rows] for tiles, rows in zip(tile_lists, split, strict=True)])
-    chosen = chosen[chosen[:, _FIRST_QUERY].argsort()]
-    tile, place = runs(chosen[:, _QUERY_COUNT])
-    merges = np.zeros((len(tile), MERGE_WORDS), np.int32)
-    merges[:, 0], merges[:, 2] = chosen[tile, _FIRST_QUERY] + place, chosen[tile, _SPLITS]
+    split = (tiles[:, _SPLITS] > 1).nonzero()[0]
+    split = split[tiles[:, _FIRST_QUERY][split].argsort()]
+    chosen = tiles.take(split, axis=0)
+    counts = chosen[:, _QUERY_COUNT]
+    tiles[split, FIELD["first_partial"]] = starts(counts * chosen[:, _SPLITS])
+    merges = chosen.take([_FIRST_QUERY, 0, _SPLITS, FIELD["batch"]], axis=1).repeat(counts, axis=0)
+    if len(merges) > len(chosen):
+        merges[:, 0] += runs(counts)[1]
     merges[:, 1] = starts(merges[:, 2])
-    if batch.dense:
-        merges[:, 3] = chosen[tile, FIELD["batch"]]
-    for tiles, rows in zip(tile_lists, split, strict=True):
-        if len(rows):
-            tiles[rows, FIELD["first_partial"]] = merges[merges[:, 0].searchsorted(tiles[rows, _FIRST_QUERY]), 1]
     return merges
 
 
@@ -205,8 +202,11 @@ def schedule_on_host(
     if queries is not None:
         merges = _number_listed_partials(tile_lists, queries, batch)
         writer.set(queries=writer.add(queries))
+    elif len(split_families) > 1:
+        joined, ends = np.concatenate(tile_lists), np.cumsum([len(tiles) for tiles in tile_lists])
+        merges, tile_lists = _number_partials(joined), np.split(joined, ends[:-1])
     else:
-        merges = _number_partials([tile_lists[i] for i in split_families], batch) if split_families else _NO_MERGES
+        merges = _number_partials(tile_lists[split_families[0]]) if split_families else _NO_MERGES
 
     for index, family in used:
         if index in split_families:
