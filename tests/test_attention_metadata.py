@@ -237,9 +237,17 @@ def test_the_kernel_makes_the_host_s_tiles_and_balances_them_as_well(gpu, lens, 
         assert duration(family, by_kernel) <= 2 * duration(family, by_host)
 
 
-def test_the_cpu_visits_only_the_tiles_that_a_mask_has():
-    model = bc.AttentionTimeModel(**SHAPE, mask=bc.masks.sliding(5_000, 100), device="cpu")
-    tenfold = bc.AttentionTimeModel(**SHAPE, mask=bc.masks.sliding(50_000, 100), device="cpu")
+@pytest.mark.parametrize(
+    "sparse",
+    [
+        lambda tokens: {"mask": bc.masks.sliding(tokens, 100)},
+        lambda tokens: {"window_left": 100, "causal": True, "kv_positions": np.arange(tokens)},
+    ],
+    ids=["mask", "positions"],
+)
+def test_the_cpu_visits_only_the_tiles_in_sight(sparse):
+    model = bc.AttentionTimeModel(**SHAPE, **sparse(5_000), device="cpu")
+    tenfold = bc.AttentionTimeModel(**SHAPE, **sparse(50_000), device="cpu")
     assert tenfold.estimate_ms(50_000) < 15 * model.estimate_ms(5_000)
 
 

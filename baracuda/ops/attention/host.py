@@ -9,7 +9,7 @@ from ...arithmetic import ceil_div
 from ...dtypes import HostArray
 from ...masks import BlockMask
 from ...masks.tiling import dense_window
-from .batch import Batch, on_host, runs
+from .batch import Batch, IndexList, on_host, runs
 from .operands import Operands, Scale
 from .spec import UNBOUNDED, Options, Spec
 
@@ -87,14 +87,40 @@ def _query_tiles(options: Options, batch: Batch, query_tile: int) -> Iterator[_Q
         mask = None if batch.masks is None else batch.masks[seq]
         # Lengths on the device may go beyond the mask, which hides what it does not cover.
         limit = kv_len if mask is None else min(kv_len, mask.shape[1]) * (q_len <= mask.shape[0])
+        by_position = options.has_positions and min(options.window_left, options.window_right) < UNBOUNDED
+        if by_position:
+            q_positions = _positions(batch.q_positions, q_start, kv_len - q_len, q_len)
+            key_bounds = _tile_bounds(batch.kv_positions, position_start, kv_len)
         for first in range(0, q_len, query_tile):
             end, shift = min(first + query_tile, q_len), kv_len - q_len
             keys = range(max(0, first + shift - left), min(limit, end + shift + (0 if causal else right)))
             key_tiles: Any = range(keys.start // KEY_TILE, ceil_div(keys.stop, KEY_TILE)) if keys else range(0)
             if mask is not None and keys:
                 key_tiles = _tiles_of_mask(mask, mask.shape[0] - q_len + first, end - first, key_tiles)
+            if by_position:
+                own, numbers = q_positions[first:end], np.asarray(key_tiles, np.int64)
+                lows, highs = key_bounds(numbers)
+                key_tiles = numbers[
+                    (highs >= own.min() - options.window_left) & (lows <= own.max() + options.window_right)
+                ]
             yield _QueryTile(seq, q_start, position_start, range(first, end), causal, keys, key_tiles)
         q_start, position_start = q_start + q_len, position_start + kv_len
+
+
+def _positions(given: IndexList | None, start: int, first_index: int, count: int) -> HostArray:
+    """One sequence's, which are its indices where none are given."""
+    if given is None:
+        return np.arange(first_index, first_index + count)
+    return on_host(given).ravel()[start : start + count].astype(np.int64)
+
+
+def _tile_bounds(given: IndexList | None, start: int, count: int) -> Callable[[HostArray], tuple[HostArray, HostArray]]:
+    """Gives the lowest and the highest position in each of some key tiles."""
+    if given is None or not count:
+        return lambda numbers: (numbers * KEY_TILE, (numbers + 1) * KEY_TILE - 1)
+    positions, firsts = _positions(given, start, 0, count), np.arange(0, count, KEY_TILE)
+    lows, highs = np.minimum.reduceat(positions, firsts), np.maximum.reduceat(positions, firsts)
+    return lambda numbers: (lows[numbers], highs[numbers])
 
 
 def _tiles_of_mask(mask: BlockMask, first_row: int, rows: int, within: range) -> HostArray:

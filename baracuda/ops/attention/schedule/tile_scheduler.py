@@ -52,5 +52,5 @@ class TileScheduler:
             return self.schedule(spec, options, families, batch)
         raise InvalidInput(
             f"{self.op}: expected masks, positions and splits that fit the plan's {reserved}, got {needed}; "
-            "build the plan with a batch as large as this one"
+            "build the plan with a batch as large as this one, whose lengths lie where these do"
         )
