@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_attention_plan import BATCHES, CAPACITY, SHAPE, K, Q, V, assert_attends, table_of
+from test_cache_attention import fill, make_cache, queries
 
 import baracuda as bc
 from baracuda.backends import Limits
@@ -73,6 +74,31 @@ def test_a_graph_follows_the_arrays(gpu, captures_update):
         graph.result.set(np.nan)
         graph.replay()
         assert_attends(graph.result, *table_of(lens), causal=True)
+
+
+def test_an_eager_run_follows_an_update_that_a_graph_replays(gpu):
+    (table, q_lens), qkv = table_of([(1, 30), (1, 50)]), tuple(map(gpu.array, (Q, K, V)))
+    plan, prompts = bc.AttentionPlan(table, q_lens, **SHAPE, **CAPACITY, device=gpu), gpu.array([30, 40], "int32")
+    plan.update(table, prompts)
+    graph = gpu.capture(lambda: plan.update(table, prompts))
+    plan.update(table, q_lens)
+    graph.replay()
+    assert_attends(plan.run(*qkv), table, [30, 40])
+
+
+def test_ragged_lengths_on_the_host_are_checked_beside_those_on_the_device(device):
+    with pytest.raises(bc.InvalidInput, match="910 tokens"):
+        bc.ragged_attention(Q[:4], FLAT_K[:30], FLAT_V[:30], device.array([1, 3]), [10, 900], device=device)
+
+
+def test_a_cache_takes_query_lengths_and_causal_flags_on_the_device(device):
+    cache = make_cache(device)
+    seqs, q = [fill(cache, 5), fill(cache, 8)], queries(5)
+    out = cache.attention(q, seqs, 0, device.array([2, 2]), causal=device.array([True, False]))
+    for seq, rows, causal in zip(seqs, (slice(0, 2), slice(2, 4)), (True, False), strict=True):
+        exact = bc.reference.attention(q[rows], *cache.read(seq, 0), causal=causal)
+        np.testing.assert_allclose(out[rows], exact, atol=3e-3)
+    assert not out[4].any()
 
 
 def test_query_lengths_are_read_at_the_update_and_the_table_at_each_run(device, qkv):
@@ -211,7 +237,25 @@ def test_the_kernel_makes_the_host_s_tiles_and_balances_them_as_well(gpu, lens, 
         assert duration(family, by_kernel) <= 2 * duration(family, by_host)
 
 
-def test_the_cpu_visits_only_the_tiles_that_a_mask_has():
-    model = bc.AttentionTimeModel(**SHAPE, mask=bc.masks.sliding(5_000, 100), device="cpu")
-    tenfold = bc.AttentionTimeModel(**SHAPE, mask=bc.masks.sliding(50_000, 100), device="cpu")
+@pytest.mark.parametrize(
+    "sparse",
+    [
+        lambda tokens: {"mask": bc.masks.sliding(tokens, 100)},
+        lambda tokens: {"window_left": 100, "causal": True, "kv_positions": np.arange(tokens)},
+    ],
+    ids=["mask", "positions"],
+)
+def test_the_cpu_visits_only_the_tiles_in_sight(sparse):
+    model = bc.AttentionTimeModel(**SHAPE, **sparse(5_000), device="cpu")
+    tenfold = bc.AttentionTimeModel(**SHAPE, **sparse(50_000), device="cpu")
     assert tenfold.estimate_ms(50_000) < 15 * model.estimate_ms(5_000)
+
+
+@pytest.mark.parametrize("capacity", [{}, {"max_seqs": 6}])
+def test_the_cpu_needs_no_max_q_tokens_and_still_follows_the_table(capacity):
+    metadata = Metadata(bc.device("cpu"))
+    metadata.set(*table_of([(40, 50), (1, 3)]))
+    plan = bc.AttentionPlan(metadata.table, metadata.q_lens, **SHAPE, **capacity)
+    grown, _ = table_of([(0, 700), (0, 1200)])
+    metadata.set(grown, [7, 7])
+    assert_attends(plan.run(Q[:41], K, V), grown, [40, 1])

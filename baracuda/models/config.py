@@ -36,6 +36,7 @@ _FIXED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "quantization_config": (None,),
     "dual_chunk_attention_config": (None,),
     "per_layer_config": (None, {}),
+    "configuration_files": (None, []),
 }
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
@@ -71,6 +72,8 @@ class ModelConfig:
             ids = np.asarray(tokens)
         except ValueError as error:
             raise InvalidInput(f"{op}: expected a list of token ids, got lists of unequal length") from error
+        except (TypeError, RuntimeError) as error:  # torch's, for a tensor that NumPy cannot view
+            raise InvalidInput(f"{op}: expected a list of token ids on the host: {error}") from error
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise InvalidInput(f"{op}: expected a list of token ids, got {ids.dtype.name} of shape {ids.shape}")
         if not 0 < len(ids) <= most:
@@ -139,6 +142,8 @@ def _bad_value(key: str, expectation: str, value: Any) -> InvalidInput:
 
 def _integer(options: Mapping[str, Any], key: str, default: int | None = None, minimum: int = 1) -> int:
     value = default if options.get(key) is None else options[key]
+    if isinstance(value, float) and value.is_integer():  # JSON has one type of number.
+        value = int(value)
     return whole_number("model", f"{key} in config.json", value, minimum)
 
 

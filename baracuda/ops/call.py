@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .. import backends, dtypes
+from ..arithmetic import round_up
 from ..backends import ALIGNMENT, HOST, Array, Device, HostValue
 from ..dtypes import DType, HostArray
 from ..errors import InvalidInput
@@ -39,7 +40,7 @@ def find_device(op: str, device: Any, arrays: Collection[Any]) -> Device:
 
 def current_stream(op: str, device: Device, first_array: Any, stream: Any) -> int | None:
     """The stream that a call with these arguments runs on."""
-    if stream is None and device.backend == "cuda":
+    if stream is None and device.limits.backend == "cuda":
         return backends.kind_of(first_array).stream(device)
     return device.resolve_stream(stream, op)
 
@@ -264,7 +265,7 @@ class Call:
         They have no gaps, but may be transposed, and keep their strides.
         """
         packed = [] if PACK.name in values else kernel.packed(self.limits)
-        sizes = [0 if values[b.name] is None else -(-values[b.name].nbytes // 16) * 16 for b in packed]
+        sizes = [0 if values[b.name] is None else round_up(values[b.name].nbytes, 16) for b in packed]
         if packed:
             pack = values[PACK.name] = self.scratch(sum(sizes) // 4, PACK.dtype)
             for i, buffer in enumerate(packed):

@@ -71,6 +71,7 @@ class AttentionPlan(Plan):
         capacity = None
         if any(limit is not None for limit in (max_seqs, max_q_tokens, max_pages)):
             sizes = make_batch(op, device, table, q_lens, Options(), max_queries=MAX_LENGTH)
+            sizes = sizes.read() if device is HOST and isinstance(sizes, DeviceBatch) else sizes
             capacity = Capacity.given(op, sizes, max_seqs, max_q_tokens, max_pages)
         batch = make_batch(op, device, table, q_lens, chosen, max_queries=_max_queries(capacity))
         self._prepare(op, device, spec, chosen, kernel, capacity, workspace, handle)
@@ -137,7 +138,8 @@ class AttentionPlan(Plan):
             causal=old.causal if causal is None else switch(op, "causal", causal),
         )
         batch = make_batch(op, self.device, table, q_lens, options, max_queries=_max_queries(capacity))
-        self._adopt(batch, options, self.device.resolve_stream(stream, op))
+        self._adopt(batch, options, handle := self.device.resolve_stream(stream, op))
+        self._graph_updates |= isinstance(batch, DeviceBatch) and self.device.is_capturing(handle)
 
     def run(
         self,
@@ -165,9 +167,11 @@ class AttentionPlan(Plan):
         k_scale = given[1] if k_scale is None else k_scale
         v_scale = given[2] if v_scale is None else v_scale
         sinks = given[3] if sinks is None else sinks
-        idle = self._works[0].idle_passes
-        if idle and self.device.is_capturing(stream := current_stream(self._op, self.device, q, stream)):
-            idle = 0
+        idle = 0 if self._graph_updates else self._works[0].idle_passes
+        if idle:
+            stream = current_stream(self._op, self.device, q, stream)
+            # CUDA's default stream is never captured.
+            idle = 0 if stream != 0 and self.device.is_capturing(stream) else idle
         return self._run((q, k, v, q_scale, k_scale, v_scale, sinks, given[4], idle), outs, stream)
 
     def can_implement(self, q: Any, k: Any, v: Any) -> bool:
@@ -226,6 +230,8 @@ class AttentionPlan(Plan):
         self._schedules_each_run = False
         # q_scale, k_scale, v_scale, sinks and the ALiBi slopes, for a run that gives none.
         self._defaults = (None,) * 5
+        # Once a graph has captured an update, the host cannot tell which batch the work list holds.
+        self._graph_updates = False
         # What the remembered launches depend on, and the smallest q and pool that they were recorded for.
         self._signature: object = None
         self._smallest = _NO_ARRAYS_YET

@@ -70,7 +70,7 @@ def spec_of_pages(call: Call, k_pages: Any, v_pages: Any, layout: str) -> PoolSp
 
 
 def check_layout(op: str, layout: str) -> None:
-    if layout not in ("NHD", "HND"):
+    if not isinstance(layout, str) or layout not in ("NHD", "HND"):
         raise InvalidInput(f"{op}: expected layout 'NHD' or 'HND', got {layout!r}")
 
 
