@@ -54,7 +54,8 @@ def _append(
     stored = np.concatenate([[0], slots]).astype(np.int64 if layout == "NHD" else np.int32)
     given = in_range if device.backend == "cpu" else device.array(stored)[1:]
     append_kv(slots=given, **sides(on_device) | got | options)
-    reference.append_kv(slots=slots, **sides(fused) | exact | options)
+    exact_options: dict[str, Any] = {**exact, **options}
+    reference.append_kv(slots=slots, **sides(fused), **exact_options)
     for name, array in exact.items():
         yield Comparison(name, got[name].numpy(), array)
 
