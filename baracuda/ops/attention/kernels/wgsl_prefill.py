@@ -10,6 +10,8 @@ from .family import AttentionKernel, Family
 from .wgsl import QUAD_BYTES, SPARE_ITERATIONS, WORD_BYTES, first_that_fits, lanes_for
 
 NAME = "prefill"
+# A wider V, such as a latent, gets tiles of fewer rows whose threads span it, so that the scores are worked out once.
+_WIDE = 256
 
 
 @dataclass(frozen=True)
@@ -19,15 +21,19 @@ class PrefillTile:
     spec: Spec
     rows: int
     keys: int
+    down: int
     across: int
-    unrolled: bool
-
-    slice = 16
-    pad = 2
+    slice: int = 16
+    v_slice: int = 16
+    unrolled: bool = True
 
     @property
-    def down(self) -> int:
-        return min(self.rows // 4, 8)
+    def pad(self) -> int:
+        return 32 // self.slice
+
+    @property
+    def probs_stride(self) -> int:
+        return self.rows // 4 + 2
 
     @property
     def unrolled_quads(self) -> int:
@@ -35,7 +41,7 @@ class PrefillTile:
 
     @property
     def unrolled_keys(self) -> int:
-        return 8 if self.unrolled else 1
+        return min(self.v_slice, 8) if self.unrolled else 1
 
     @property
     def threads(self) -> int:
@@ -52,11 +58,11 @@ class PrefillTile:
 
     @property
     def left_quads(self) -> int:
-        return max(self.slice // 4 * (self.rows + self.pad), self.slice * (self.rows // 4 + self.pad))
+        return max(self.slice // 4 * (self.rows + self.pad), self.v_slice * self.probs_stride)
 
     @property
     def right_quads(self) -> int:
-        return max(self.slice // 4 * (self.keys + self.pad), self.across * max(2 * self.slice, self.rows // 4))
+        return max(self.slice // 4 * (self.keys + self.pad), self.across * max(2 * self.v_slice, self.rows // 4))
 
     @property
     def shared_bytes(self) -> int:
@@ -70,25 +76,29 @@ class PrefillTile:
 
     @property
     def iterations_per_key_tile(self) -> int:
-        slices = ceil_div(self.spec.head_dim, self.slice) + self.keys // self.slice
+        slices = ceil_div(self.spec.head_dim, self.slice) + self.keys // self.v_slice
         products = self.spec.head_dim // (4 * self.unrolled_quads) + self.keys // self.unrolled_keys
         return SPARE_ITERATIONS + 2 * slices + products + self.across
 
 
 def _tiles(spec: Spec, rows: int) -> Iterator[PrefillTile]:
+    if spec.v_head_dim > _WIDE:
+        for columns in (32, 16, 8) if rows > 16 else (16, 8):
+            yield PrefillTile(spec, rows, 256, rows // 8, 64, columns, v_slice=columns // 2)
     for max_across, max_keys in ((32, 128), (16, 128), (16, 64)):
         across = min(max(lanes_for(spec.v_head_dim), 8), max_across)
-        yield PrefillTile(spec, rows, min(8 * across, max_keys), across, unrolled=True)
+        yield PrefillTile(spec, rows, min(8 * across, max_keys), min(rows // 4, 8), across)
 
 
 def _families(spec: Spec, limits: Limits) -> list[Family]:
     if limits.software:
         # Little to unroll, since a software adapter takes long to compile.
         across = min(max(lanes_for(spec.v_head_dim), 8), 16)
-        return [first_that_fits(NAME, spec, limits, [PrefillTile(spec, 32, 4 * across, across, unrolled=False)])]
+        return [first_that_fits(NAME, spec, limits, [PrefillTile(spec, 32, 4 * across, 8, across, unrolled=False)])]
     # The smaller tile holds a few draft tokens, or one token of a group too large for decode.
     small = 32 if 2 < spec.group <= 8 or spec.group > 16 else 16
-    return [first_that_fits(NAME, spec, limits, _tiles(spec, rows)) for rows in (small, 64)]
+    sizes = (16, 32) if spec.v_head_dim > _WIDE else (small, 64)
+    return [first_that_fits(NAME, spec, limits, _tiles(spec, rows)) for rows in sizes]
 
 
 KERNEL = AttentionKernel(NAME, "wgpu", _families)
