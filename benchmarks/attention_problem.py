@@ -30,6 +30,7 @@ class Problem:
     head_dim: int = 128
     page_size: int | None = 16
     kv_dtype: str | None = None
+    fp8_queries: bool = False
     causal: bool = True
     window: int | None = None
     block_density: float | None = None  # Of one sequence's mask, besides its diagonal blocks.
@@ -123,7 +124,8 @@ class Inputs:
     def __init__(self, problem: Problem, seed: int = 0) -> None:
         self.problem, self.device = problem, bc.device(problem.device)
         device, dtype, shape = self.device, default_dtype(self.device), problem.kv_shape
-        self.q = Random(device, (sum(problem.q_lens), problem.heads, problem.head_dim), dtype, 5 * seed)
+        q_dtype = "float8_e4m3fn" if problem.fp8_queries else dtype
+        self.q = Random(device, (sum(problem.q_lens), problem.heads, problem.head_dim), q_dtype, 5 * seed)
         self.scales: dict[str, Random] = {}
         if problem.kv_dtype == "int8":
             self.k, self.v = (Random(device, shape, "int8", 5 * seed + n, _int8_codes) for n in (1, 2))
@@ -173,7 +175,8 @@ class Inputs:
     def bind(self, plan: Any) -> Run:
         """`plan.run` on these inputs, into an output that starts as NaN."""
         q, k, v = self.q.array, self.k.array, self.v.array
-        out = Random(self.device, self.q.shape, self.q.dtype, transform=lambda x: np.full_like(x, np.nan)).array
+        dtype = default_dtype(self.device)
+        out = Random(self.device, self.q.shape, dtype, transform=lambda x: np.full_like(x, np.nan)).array
         scales = {name: scale.array for name, scale in self.scales.items()}
         return lambda: plan.run(q, k, v, out=out, **scales)
 

@@ -14,7 +14,7 @@ ON_WGPU = [
     r"test_(attention|latent|sampling|cache_attention|flashinfer|transformers|model|serving|engine|checkpoint)",
     # Further head dims, types and vocabularies of kernels that other cases run.
     r"test_case\[.*attention/.*(d80|d96|d200|d256|d512|qk192|group3|page1\]|e5m2|token-scales-|f32-over)",
-    r"test_case\[.*attention/(latent|fp8-queries|out)-variant",
+    r"test_case\[.*attention/(latent|fp8-queries|out|prefill)-variant",
     r"test_case\[.*sampling/(one-token|odd-vocabulary|probs)",
 ]
 ALTOGETHER = [

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..dtypes import BF16, E4M3, F32, I8, DType, HostArray
+from ..dtypes import BF16, E4M3, F16, F32, I8, DType, HostArray
 from ..layouts import PageTable
 from ..ops.attention import reference
 from ..ops.attention.spec import default_out_dtype
@@ -51,14 +51,20 @@ class Problem:
         return [keys for _, keys in self.lens]
 
 
+def _shortened(scores: HostArray) -> Any:
+    """Rounded to float16's 11 bits. FP8 tensor cores cut each term of a sum to 14, counted from the largest."""
+    fraction, exponent = np.frexp(scores)
+    return np.ldexp(fraction.astype(F16).astype(F32), exponent)
+
+
 class Data:
     """Pages are shuffled, unused slots and pages hold NaN, and surplus table entries are huge."""
 
     def __init__(self, problem: Problem, fp8_products: bool = False) -> None:
-        """With `fp8_products`, the plain implementation rounds the probs of FP8 queries to FP8 too."""
+        """With `fp8_products`, the plain implementation rounds the scores of FP8 queries, as FP8 tensor cores do."""
         self.problem = problem
         self.out_dtype = problem.out_dtype or default_out_dtype(problem.dtype)
-        self._prob_dtype = problem.dtype if fp8_products else default_out_dtype(problem.dtype)
+        self._short_scores = fp8_products and problem.dtype == E4M3
         self._rng = np.random.default_rng(problem.seed)
         self.options = dict(problem.options)
         for derive in problem.derived:
@@ -142,18 +148,15 @@ class Data:
             for head in range(problem.heads):
                 kv_head, sink = head // (problem.heads // problem.kv_heads), np.float32(own.sink(head))
                 score = np.where(visible, own.scores(q[rows, head], k[slots, kv_head], head), -np.inf)
+                score = _shortened(score) if self._short_scores else score
                 row_max = score.max(axis=1, keepdims=True, initial=max(sink, np.finfo(F32).min))
                 probs = np.exp(score - row_max)
                 row_sum = probs.sum(axis=1, keepdims=True) + np.exp(sink - row_max)
-                out[rows, head] = self._rounded(probs, np.maximum(row_sum, 1)) @ v[slots, kv_head]
+                rounded = (probs / np.maximum(row_sum, 1)).astype(default_out_dtype(problem.dtype))
+                out[rows, head] = rounded.astype(F32) @ v[slots, kv_head]
                 with np.errstate(divide="ignore"):
                     lse[rows, head] = (row_max + np.log(row_sum))[:, 0]
         return out, lse
-
-    def _rounded(self, probs: HostArray, row_sum: HostArray) -> Any:
-        """FP8 has too small a range for probs that add up to 1, so there the largest is made 256 instead."""
-        unit = 1 / 256 if self._prob_dtype == E4M3 else row_sum
-        return (probs / unit).astype(self._prob_dtype).astype(F32) * (unit / row_sum)
 
     def _assign_pages(self) -> tuple[HostArray, int]:
         problem = self.problem

@@ -82,6 +82,7 @@ def _standard() -> Iterator[Workload]:
         ("prefill-4x4k", _PREFILL, _prefill_bar(1.04, 1.2)),
         ("prefill-1x16k", batch(1, 16 * K, 16 * K), _prefill_bar(1.06, 1.25)),
         ("prefill-32x512", batch(32, 512, 512), _prefill_bar(1.45, 1.9)),
+        ("fp8-prefill-1x16k", batch(1, 16 * K, 16 * K, kv_dtype="float8_e4m3fn", fp8_queries=True), Ratio(0.95, 1.2)),
         ("fp8kv-prefill-4x4k", replace(_PREFILL, kv_dtype="float8_e4m3fn"), Ratio(1.0, 1.2)),
         ("softcap-prefill-4x4k", replace(_PREFILL, soft_cap=50.0), Ratio(0.95, 1.1)),
         ("dim64-prefill-4x4k", replace(_PREFILL, heads=64, head_dim=64), _prefill_bar(1.0, 1.2)),
