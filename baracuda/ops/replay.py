@@ -17,8 +17,8 @@ from .rebuild import Builder, builder
 from .signature import MAX_CONTENT_BYTES, Opaque, Signature
 
 Submit = Callable[[list[Any], int | None, object], None]
-# The sets of addresses that a replay knows to be apart: enough for a model's layers.
-_MAX_KNOWN_APART = 128
+# The sets of addresses that a replay keeps track of: enough for a model's layers.
+_MAX_ADDRESS_SETS = 128
 
 
 class Replay:
@@ -66,9 +66,11 @@ class Replay:
         self._held = held if len(held) < len(arrays.all) else None
         self._has_conditions = bool(self._lists or self._contents or self._pinned or self._default_device)
         self._known_apart: set[tuple[int, ...]] = set()
-        # The last launches that were made for a GPU, and the addresses that they have.
-        self._last: tuple[list[int], list[Any]] = ([], [])
-        self._reuses_last = not (call.on_cpu or arguments.scalars)
+        # The launches for the latest sets of addresses. CUDA's are patched in place, so they serve only the last.
+        self._bound: dict[tuple[int, ...], list[Any]] = {}
+        self._max_bound = (
+            0 if call.on_cpu or arguments.scalars else 1 if call.limits.backend == "cuda" else _MAX_ADDRESS_SETS
+        )
         self._returned: Builder | None = None
         self._in_use = threading.Lock()
 
@@ -111,12 +113,13 @@ class Replay:
                 made = device.scratch(index, shape[0], handle)
                 arrays.append(made)
                 addresses.append(made.address)
-            bound, launches = self._last
-            if addresses != bound or not addresses:
-                self._last = [], []
+            launches = self._bound.get(at := tuple(addresses))
+            if launches is None:
+                if len(self._bound) >= self._max_bound:
+                    self._bound.clear()
                 launches = [launch(arguments) for launch in self._launches]
-                if self._reuses_last:
-                    self._last = addresses, launches
+                if self._max_bound and at:
+                    self._bound[at] = launches
             held = arrays if self._held is None else [arrays[i] for i in self._held]
             (submit or device.submit)(launches, handle, (held, self._fixed, keep))
         finally:
@@ -140,7 +143,7 @@ class Replay:
         if aliasing is None or aliasing != self._aliasing:
             return False
         if not aliasing[0]:
-            if len(self._known_apart) >= _MAX_KNOWN_APART:
+            if len(self._known_apart) >= _MAX_ADDRESS_SETS:
                 self._known_apart.clear()
             self._known_apart.add(tuple(arguments.addresses))
         return True
