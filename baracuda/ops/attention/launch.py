@@ -28,8 +28,12 @@ class Pass(NamedTuple):
 
 
 def launch_order(extent: Extent) -> list[int]:
-    """The largest tiles first: the others then fill the multiprocessors that they leave."""
-    return [index for index, blocks in enumerate(extent.blocks) if blocks][::-1]
+    """The largest tiles first, and then the decodes, which fill the multiprocessors that those leave.
+
+    Sizes between are often absent from a batch, and their idle blocks would hold the decodes up.
+    """
+    used = [index for index, blocks in enumerate(extent.blocks) if blocks]
+    return used[-1:] + used[:-1]
 
 
 def whole_passes(extent: Extent) -> list[Pass]:

@@ -77,7 +77,9 @@ class AttentionPlan(Plan):
         batch = make_batch(op, device, table, q_lens, chosen, max_queries=_max_queries(capacity))
         self._prepare(op, device, spec, chosen, kernel, capacity, workspace, handle)
         if max_q_len is not None:
-            self._max_q_len = whole_number(op, "max_q_len", max_q_len, 1)
+            max_q_len = whole_number(op, "max_q_len", max_q_len, 1)
+            # A shared prefix has the queries of many sequences.
+            self._max_q_len = None if chosen.cascade else max_q_len
         elif capacity and capacity.q_tokens <= capacity.seqs and not chosen.cascade:
             self._max_q_len = 1 if batch.max_q_len <= 1 or isinstance(batch.q_lens, Array) else None
         # Host arrays among the options go to the device once, not with every run.

@@ -73,9 +73,11 @@ def _duration(key_tiles: HostArray, splits: HostArray, blocks_per_item: int, res
     return waves * (int(ceil_div(key_tiles, splits).max()) + BLOCK_OVERHEAD + merging)
 
 
-def max_pieces(family: Family) -> int:
-    """A bound on the items that `choose_splits` makes out of the tiles that it splits."""
-    return (MAX_WAVES + 1) * (family.resident // family.blocks_per_item + 1)
+def max_pieces(family: Family, tiles: int) -> int:
+    """A bound on the items that `choose_splits` makes out of those of so many tiles that it splits."""
+    one_wave = family.resident // family.blocks_per_item
+    only_one = tiles <= one_wave and not family.matrix_bound
+    return one_wave + 1 if only_one else (MAX_WAVES + 1) * (one_wave + 1)
 
 
 def key_tile_work(spec: Spec, family: Family) -> int:

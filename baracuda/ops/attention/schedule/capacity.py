@@ -92,7 +92,7 @@ class Capacity:
                 )
             tile_tokens = max(min(family.tokens, queries), 1)
             if not options.batch_invariant:
-                pieces, ways = min(balance.max_pieces(family), balance.MAX_SPLITS * tiles), balance.MAX_SPLITS
+                pieces, ways = min(balance.max_pieces(family, tiles), balance.MAX_SPLITS * tiles), balance.MAX_SPLITS
             else:
                 ways = 0 if family.matrix_bound else balance.INVARIANT_SPLITS
                 span = min(balance.INVARIANT_KEYS, family.max_span * family.keys)
@@ -128,8 +128,8 @@ class Capacity:
         if spec.positions:
             words += self.q_tokens + keys
         blocks = [
-            max(bound.items * family.blocks_per_item, least)
-            for family, bound, least in zip(families, bounds, first.blocks, strict=True)
+            max(bound.items * family.blocks_per_item, at_first)
+            for family, bound, at_first in zip(families, bounds, first.blocks, strict=True)
         ]
         partials = 2 * shared + sum(bound.partials for bound in bounds)
         return Extent(tuple(blocks), self.q_tokens, max(partials, first.partials), max(words, first.words))
