@@ -15,6 +15,8 @@ from .timing import Run, device_us, torch_us
 from .workload import expect_close, spread
 
 MASK_BLOCK = 128
+# Steps with no more queries a sequence than this have a plan of their own in a server.
+_MAX_DRAFT_TOKENS = 16
 _SERVER_CONTEXT = 32_768  # Plans and device tables have room for this many tokens in each sequence.
 
 
@@ -148,6 +150,8 @@ class Inputs:
         """With capacities, as a server's plans have."""
         problem = self.problem
         options: dict[str, Any] = {"max_seqs": len(problem.q_lens), "max_q_tokens": sum(problem.q_lens)}
+        if max(problem.q_lens) <= _MAX_DRAFT_TOKENS:
+            options["max_q_len"] = max(problem.q_lens)
         if problem.page_size:
             options["max_pages"] = len(problem.q_lens) * problem.room
         if problem.block_density is not None:

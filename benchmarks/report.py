@@ -57,10 +57,13 @@ def judge(workload: Workload, results: Sequence[Result]) -> Verdict:
     other = baseline(workload, results)
     if other is None or other.us is None:
         return Verdict(*ours, must=f"{bar.must:.3g}", status="no baseline")
-    ratio = other.us / own.us
-    status = "MISSED" if ratio < bar.must else "goal met" if bar.goal and ratio >= bar.goal else "met"
-    goal = f"{bar.goal:.3g}" if bar.goal else ""
-    return Verdict(*ours, label(other), f"{other.us:.1f}", f"{ratio:.3f}", f"{bar.must:.3g}", goal, status)
+    judged = (bar.set_at or other.us) / own.us
+    status = "MISSED" if judged < bar.must else "goal met" if bar.goal and judged >= bar.goal else "met"
+    must, goal = (
+        f"{bar.must:.3g}" + (f" on {bar.set_at:g} us" if bar.set_at else ""),
+        f"{bar.goal:.3g}" if bar.goal else "",
+    )
+    return Verdict(*ours, label(other), f"{other.us:.1f}", f"{other.us / own.us:.3f}", must, goal, status)
 
 
 def lines(workload: Workload, results: Sequence[Result]) -> list[str]:

@@ -22,12 +22,16 @@ class Ratio:
 
     The baseline is the control that `against` names, or else the fastest peer. A peer in `aside` solves an easier
     problem or has means that baracuda's backend lacks; its time is shown beside the baseline's.
+
+    `set_at` is the baseline's time when the bar was set, for a row on which a faster one has been found since. The
+    ratio that is shown is then the fastest's, and the bar still stands on that time.
     """
 
     must: float
     goal: float | None = None
     against: str | None = None
     aside: tuple[str, ...] = ()
+    set_at: float | None = None
 
 
 @dataclass(frozen=True)

@@ -127,8 +127,8 @@ def _against_copy(device: Any, run: Callable[[], Any], check: Callable[[Any, Any
 def _workloads() -> Iterator[Workload]:
     near_copy = Ratio(0.7, against="copy")
     for name, build, seqs, tokens, bar, group in (
-        ("gdn-decode-64", gdn_case, 64, 1, Ratio(1.0, 1.06), "standard"),
-        ("gdn-prefill-1x8k", gdn_case, 1, 8192, Ratio(1.7, 2.5), "standard"),
+        ("gdn-decode-64", gdn_case, 64, 1, Ratio(1.0, 1.06, set_at=97.0), "standard"),
+        ("gdn-prefill-1x8k", gdn_case, 1, 8192, Ratio(1.7, 2.5, set_at=530), "standard"),
         ("scan-decode-64", scan_case, 64, 1, near_copy, "extra"),
         ("scan-prefill-1x8k", scan_case, 1, 8192, None, "extra"),
         ("conv-decode-1024", conv_case, 1024, 1, near_copy, "extra"),
