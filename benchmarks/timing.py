@@ -87,8 +87,9 @@ def release_cuda_memory() -> None:
     """Hand pooled memory back between rows. Raises if a fault has spoilt the CUDA context."""
     if "torch" in sys.modules:
         sys.modules["torch"].cuda.empty_cache()
-    if "cupy" in sys.modules and (pool := sys.modules["cupy"].get_default_memory_pool()).total_bytes():
-        sys.modules["cupy"].cuda.runtime.deviceSynchronize()
+    cupy = sys.modules.get("cupy")
+    if cupy and cupy.is_available() and (pool := cupy.get_default_memory_pool()).total_bytes():
+        cupy.cuda.runtime.deviceSynchronize()
         pool.free_all_blocks()
 
 
