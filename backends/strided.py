@@ -39,7 +39,7 @@ class _OutOfRange(InvalidInput, IndexError):
 
 
 class Strided:
-    __slots__ = ("__weakref__", "address", "device", "dtype", "exposed", "owner", "shape", "strides")
+    __slots__ = ("__weakref__", "address", "device", "dtype", "exposed", "form", "owner", "shape", "strides")
 
     def __init__(
         self, device: Any, owner: Any, address: int, shape: Shape, dtype: DType, strides: Shape | None = None
@@ -52,6 +52,8 @@ class Strided:
         self.strides = packed_strides(shape) if strides is None else strides
         # The cpu device keeps its NumPy view here.
         self.exposed: Any = None
+        # Remembered calls keep a token for all of the above but the address here.
+        self.form: object = None
 
     @property
     def key(self) -> tuple[int, Shape, Shape, DType]:

@@ -15,7 +15,7 @@ from .program import ARGUMENT_BYTES, RANGE, Dispatch
 # A long batch is submitted in parts, so that the GPU works while the host records. It idles during the first, so
 # the parts start short and double.
 _FIRST_PART = 64
-_LONGEST_PART = 256
+_LONGEST_PART = 1024
 _ARGUMENT_SLOTS = 4096
 
 

@@ -97,7 +97,8 @@ class Replay:
         device, kind, arrays, addresses = self._device, self._kind, arguments.arrays, arguments.addresses
         if self._has_conditions and not self._meets_conditions(arguments):
             return NotImplemented
-        if tuple(addresses) not in self._known_apart and not self._has_same_aliasing(arguments):
+        at = tuple(addresses)
+        if at not in self._known_apart and not self._has_same_aliasing(arguments):
             return NotImplemented
         handle = kind.stream(device) if stream is None else device.resolve_stream(stream, self._op)
         # A CUDA launch is patched in place. A thread that finds it in use takes the long way, so none ever waits.
@@ -113,7 +114,9 @@ class Replay:
                 made = device.scratch(index, shape[0], handle)
                 arrays.append(made)
                 addresses.append(made.address)
-            launches = self._bound.get(at := tuple(addresses))
+            if len(addresses) > len(at):
+                at = tuple(addresses)
+            launches = self._bound.get(at)
             if launches is None:
                 if len(self._bound) >= self._max_bound:
                     self._bound.clear()

@@ -1,5 +1,6 @@
 """A call's arguments, split into what decides its launches and what may change between two calls that share them."""
 
+import functools
 from array import array
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -47,7 +48,9 @@ class Signature:
             if x is None:
                 key.append(None)
             elif (cls := type(x)) is Array:
-                key.append((x.device, x.shape, x.strides, x.dtype, x.address % ALIGNMENT))
+                if x.form is None:
+                    x.form = _token(x.device, x.shape, x.strides, x.dtype, x.address % ALIGNMENT)
+                key.append(x.form)
                 arrays.append(x)
                 addresses.append(x.address)
             elif cls in _tensor_types and x.is_cuda:
@@ -118,6 +121,12 @@ class Signature:
         else:
             return self._read(items)
         return len(items), *types
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _token(*form: Hashable) -> object:
+    """The same object for equal forms, which is hashed and compared far sooner than they are."""
+    return object()
 
 
 # torch.Tensor and its subclasses, as they are met.

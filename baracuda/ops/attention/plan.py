@@ -300,6 +300,8 @@ class AttentionPlan(Plan):
         self._smallest = _NO_ARRAYS_YET
 
     def _submit(self, launches: list[Any], stream: int | None, keep: object) -> None:
+        if stream == self._works[0].memory.stream and len(self._works) == 1:
+            return self.device.submit(launches, stream, keep)
         for work in self._works:
             work.memory.before_run(stream)
         self.device.submit(launches, stream, keep)

@@ -18,7 +18,7 @@ class WorkMemory:
     partials: Array
 
     def __init__(self, op: str, device: Device, workspace: Any, stream: int | None) -> None:
-        self._op, self._device, self._stream = op, device, stream
+        self._op, self._device, self.stream = op, device, stream
         self._workspace = None if workspace is None else self._checked(workspace)
         self._wait_for_update: Callable[[int | None], None] | None = None
         self._wait_for_run: Callable[[int | None], None] | None = None
@@ -67,13 +67,13 @@ class WorkMemory:
 
         if self._wait_for_run is not None:
             self._wait_for_run(stream)
-        if self._wait_for_update is not None and stream != self._stream:
+        if self._wait_for_update is not None and stream != self.stream:
             self._wait_for_update(stream)
         if staged is None:
             (device.fill_new if fresh else device.write)(words.strided(from_host.shape), from_host, stream)
         if call is not None:
             call.finish()
-        self._wait_for_update, self._wait_for_run, self._stream = device.fence(stream), None, stream
+        self._wait_for_update, self._wait_for_run, self.stream = device.fence(stream), None, stream
         moved = fresh or partials is not self.partials
         self.words, self.partials, self._current[:], self.workspace_bytes = words, partials, [schedule, staged], needed
         return moved
@@ -85,11 +85,11 @@ class WorkMemory:
 
     def before_run(self, stream: int | None) -> None:
         """A run on another stream than the update's is ordered after it, and by `after_run` before the next."""
-        if stream != self._stream and self._wait_for_update is not None:
+        if stream != self.stream and self._wait_for_update is not None:
             self._wait_for_update(stream)
 
     def after_run(self, stream: int | None) -> None:
-        if stream != self._stream and self._wait_for_update is not None:
+        if stream != self.stream and self._wait_for_update is not None:
             self._wait_for_run = self._device.fence(stream)
 
     def _checked(self, workspace: Any) -> Array:
