@@ -10,7 +10,7 @@ from baracuda.conformance.cases import large
 
 SMS = H100.multiprocessors
 HOPPER = "hopper|sm90"
-# The kernel that a case is for, and the tiles that its blocks take on average. Hopper's longest ring has 4 slots.
+# The kernel that a case is for, and the tiles that its blocks take on average. Hopper's ring of work tiles has 4 slots.
 ATTENTION = {
     "prefill": (HOPPER, 5),
     "prefill-plan": (HOPPER, 8),
@@ -19,7 +19,10 @@ ATTENTION = {
     "prefill-d256": (HOPPER, 5),
     "prefill-masks": (HOPPER, 5),
     "prefill-positions": (HOPPER, 5),
-    "prefill-int8-plan": ("mma", 1.2),
+    "prefill-int8-plan": (HOPPER, 5),
+    "prefill-fp8": (HOPPER, 5),
+    "prefill-fp8-queries": (HOPPER, 5),
+    "decode-int8-plan": ("mma", 1.2),
     "decode-plan": ("mma", 1.2),
     "verify-f32-plan": ("plain|simt", 1.2),
     "mixed-plan": (HOPPER, 5),

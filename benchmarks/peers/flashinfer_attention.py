@@ -17,6 +17,8 @@ _XQA_QUERIES = 16  # As many as one 16-bit word of its mask holds.
 
 def variants(inputs: Inputs) -> dict[str, Measure]:
     problem = inputs.problem
+    if problem.fp8_queries:
+        return {"flashinfer fa3 unpaged": partial(inputs.time_peer, _fp8_prefill)}
     most_queries = max(problem.q_lens)
     builders: dict[str, Callable[[Inputs], Run]] = {"fa2": _decode if most_queries == 1 else partial(_prefill, "fa2")}
     if problem.shared_prefix:
@@ -57,6 +59,19 @@ def _prefill(backend: str, inputs: Inputs) -> Run:
     types = {"q_data_type": q.dtype, "kv_data_type": kv[0].dtype}
     wrapper.plan(*table, *_sizes(inputs), causal=True, logits_soft_cap=inputs.problem.soft_cap, **types)
     return partial(wrapper.run, q, kv)
+
+
+def _fp8_prefill(inputs: Inputs) -> Run:
+    """Its fastest FP8 kernel takes one sequence without pages. Gathering them is not timed."""
+    import flashinfer
+    import torch
+
+    problem, (q, kv) = inputs.problem, _tensors(inputs)
+    (pages,), (keys,) = cuda_ints(*problem.pages), problem.kv_lens
+    k, v = (x.view(torch.uint8)[pages].flatten(0, 1)[:keys].view(x.dtype) for x in kv)
+    scales = (torch.ones(x.shape[1], device="cuda") for x in (q, k, v))
+    options = {"o_dtype": torch.bfloat16, "causal": problem.causal, "backend": "fa3"}
+    return partial(flashinfer.single_prefill_with_kv_cache, q, k, v, *scales, **options)
 
 
 def _batch_attention(inputs: Inputs) -> Run:

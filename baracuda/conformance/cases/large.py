@@ -61,8 +61,12 @@ LOOPING_ATTENTION: dict[str, tuple[Callable[[int], Problem], Path]] = {
         lambda sms: Problem(_lens(5 * sms, (9,), _FEW_KEYS), **_GQA, kv_dtype=I8, scales="token"),
         _rerun,
     ),
-    "prefill-fp8": (lambda sms: Problem(_lens(4 * sms, (9, 11), _KEYS), dim=128, kv_dtype=E4M3), paged),
+    "prefill-fp8": (lambda sms: Problem(_lens(5 * sms, (9, 11), _KEYS), dim=128, kv_dtype=E4M3), paged),
     "prefill-fp8-queries": (lambda sms: Problem(_lens(3 * sms, (9, 12, 10), _KEYS), E4M3, **_GQA), paged),
+    "decode-int8-plan": (
+        lambda sms: Problem(_lens(6 * sms, (1,), _FEW_KEYS), **_GQA, kv_dtype=I8, scales="token"),
+        _rerun,
+    ),
     "decode-plan": (lambda sms: Problem(_lens(6 * sms, (1,), _FEW_KEYS), **_GQA), planned),
     "verify-f32-plan": (lambda sms: Problem(_lens(12 * sms, (2, 5), _FEW_KEYS), F32, 3, 1, 32, page_size=3), planned),
     # Prefills on some multiprocessors and decodes on the others.
