@@ -30,6 +30,7 @@ class Problem:
     heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
+    latent_dim: int | None = None  # With this, V is that many leading lanes of K.
     page_size: int | None = 16
     kv_dtype: str | None = None
     fp8_queries: bool = False
@@ -75,6 +76,10 @@ class Problem:
         return (np.random.default_rng(0).random((side, side)) < self.block_density) | np.eye(side, dtype=bool)
 
     @property
+    def v_head_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+    @property
     def kv_shape(self) -> tuple[int, ...]:
         tokens = (int(self.csr[1].max()) + 1, self.page_size) if self.page_size else (sum(self.kv_lens),)
         return (*tokens, self.kv_heads, self.head_dim)
@@ -83,7 +88,7 @@ class Problem:
     def kv_bytes(self) -> int:
         """What a run must read of K and V."""
         tokens = sum(self.kv_lens) - self.shared_prefix * (len(self.kv_lens) - 1)
-        return 2 * tokens * self.kv_heads * self.head_dim * (1 if self.kv_dtype else 2)
+        return (1 if self.latent_dim else 2) * tokens * self.kv_heads * self.head_dim * (1 if self.kv_dtype else 2)
 
     @property
     def flops(self) -> int:
@@ -93,7 +98,7 @@ class Problem:
         else:
             ranges = [self._key_range(seq, np.arange(count)) for seq, count in enumerate(self.q_lens)]
             pairs = sum(int((stop - start).sum()) for start, stop in ranges)
-        return 4 * self.heads * self.head_dim * pairs
+        return 2 * self.heads * (self.head_dim + self.v_head_dim) * pairs
 
     def visible_keys(self, seq: int, query: int) -> NDArray[Any]:
         start, stop = self._key_range(seq, np.array(query))
@@ -128,11 +133,14 @@ class Inputs:
         device, dtype, shape = self.device, default_dtype(self.device), problem.kv_shape
         q_dtype = "float8_e4m3fn" if problem.fp8_queries else dtype
         self.q = Random(device, (sum(problem.q_lens), problem.heads, problem.head_dim), q_dtype, 5 * seed)
+        self.out_shape = (*self.q.shape[:2], problem.v_head_dim)
         self.scales: dict[str, Random] = {}
         if problem.kv_dtype == "int8":
             self.k, self.v = (Random(device, shape, "int8", 5 * seed + n, _int8_codes) for n in (1, 2))
             for n, name in ((3, "k_scale"), (4, "v_scale")):
                 self.scales[name] = Random(device, shape[:-1], "bfloat16", 5 * seed + n, _int8_scales)
+        elif problem.latent_dim:
+            self.k = self.v = Random(device, shape, problem.kv_dtype or dtype, 5 * seed + 1)
         else:
             self.k, self.v = (Random(device, shape, problem.kv_dtype or dtype, 5 * seed + n) for n in (1, 2))
 
@@ -166,6 +174,7 @@ class Inputs:
             num_heads=problem.heads,
             num_kv_heads=problem.kv_heads,
             head_dim=problem.head_dim,
+            v_head_dim=problem.v_head_dim,
             dtype=self.q.dtype,
             kv_dtype=problem.kv_dtype,
             kernel=problem.kernel,
@@ -178,14 +187,14 @@ class Inputs:
 
     def bind(self, plan: Any) -> Run:
         """`plan.run` on these inputs, into an output that starts as NaN."""
-        q, k, v = self.q.array, self.k.array, self.v.array
+        q, k, v = self.q.array, self.k.array, self.v.array[..., : self.problem.v_head_dim]
         dtype = default_dtype(self.device)
-        out = Random(self.device, self.q.shape, dtype, transform=lambda x: np.full_like(x, np.nan)).array
+        out = Random(self.device, self.out_shape, dtype, transform=lambda x: np.full_like(x, np.nan)).array
         scales = {name: scale.array for name, scale in self.scales.items()}
         return lambda: plan.run(q, k, v, out=out, **scales)
 
     def check(self, out: NDArray[Any], tolerance: float = 0.01) -> None:
-        """Compare some rows of `out`, `[tokens, heads, head_dim]`, with float64."""
+        """Compare some rows of `out`, `[tokens, heads, v_head_dim]`, with float64."""
         for token, head, want in self._samples:
             expect_close(out[token, head], want, tolerance)
 
@@ -203,7 +212,7 @@ class Inputs:
         out = run()
         parts = [to_numpy(part) for part in (out if isinstance(out, tuple) else (out,))]
         # With 8-bit KV, some kernels round queries and weights to 8 bits too.
-        self.check(np.concatenate(parts).reshape(self.q.shape), 0.15 if self.problem.kv_dtype else 0.02)
+        self.check(np.concatenate(parts).reshape(self.out_shape), 0.15 if self.problem.kv_dtype else 0.02)
         return torch_us(run)
 
     @cached_property
@@ -215,7 +224,7 @@ class Inputs:
             seq, head = int(np.searchsorted(starts, token, "right")) - 1, (problem.heads - 1 - 11 * n) % problem.heads
             keys = problem.visible_keys(seq, token - starts[seq])
             where: tuple[Any, ...] = (*problem.locate(seq, keys), head // (problem.heads // problem.kv_heads))
-            k, v = self.k.rows(*where), self.v.rows(*where)
+            k, v = self.k.rows(*where), self.v.rows(*where)[:, : problem.v_head_dim]
             if self.scales:
                 k *= self.scales["k_scale"].rows(*where)[:, None]
                 v *= self.scales["v_scale"].rows(*where)[:, None]

@@ -23,6 +23,8 @@ ATTENTION = {
     "prefill-fp8": (HOPPER, 5),
     "prefill-fp8-queries": (HOPPER, 5),
     "decode-int8-plan": ("mma", 1.2),
+    "latent-plan": ("hopper_mla", 3),
+    "latent-fp8": ("hopper_mla", 3),
     "decode-plan": ("mma", 1.2),
     "verify-f32-plan": ("plain|simt", 1.2),
     "mixed-plan": (HOPPER, 5),

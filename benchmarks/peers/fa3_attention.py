@@ -65,13 +65,17 @@ def _scheduled(
 
     problem, k, v = inputs.problem, inputs.k.torch(), inputs.v.torch()
     q = inputs.q.torch().to(k.dtype)  # Over FP8 keys it takes only FP8 queries. Rounding them is not timed.
+    if latent := problem.latent_dim:  # It takes the rotary lanes as q and k, and multiplies V by the rest of q.
+        options |= {"q_v": q[..., :latent], "softmax_scale": problem.head_dim**-0.5}
+        q, k, v = q[..., latent:], k[..., latent:], v[..., :latent]
     q_starts, lengths, table = cuda_ints(offsets(q_lens), kv_lens, block_table)
     common = {"max_seqlen_q": max(q_lens), "max_seqlen_k": max(kv_lens), "cu_seqlens_q": q_starts, "causal": causal}
     schedule = get_scheduler_metadata(
         batch_size=len(q_lens),
         num_heads_q=problem.heads,
         num_heads_kv=problem.kv_heads,
-        headdim=problem.head_dim,
+        headdim=k.shape[-1],
+        headdim_v=v.shape[-1],
         cache_seqlens=lengths,
         qkv_dtype=k.dtype,
         page_size=problem.page_size,

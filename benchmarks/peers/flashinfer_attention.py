@@ -19,6 +19,8 @@ def variants(inputs: Inputs) -> dict[str, Measure]:
     problem = inputs.problem
     if problem.fp8_queries:
         return {"flashinfer fa3 unpaged": partial(inputs.time_peer, _fp8_prefill)}
+    if problem.latent_dim:
+        return {"flashinfer mla": partial(inputs.time_peer, _latent)}
     most_queries = max(problem.q_lens)
     builders: dict[str, Callable[[Inputs], Run]] = {"fa2": _decode if most_queries == 1 else partial(_prefill, "fa2")}
     if problem.shared_prefix:
@@ -83,6 +85,17 @@ def _batch_attention(inputs: Inputs) -> Run:
     wrapper.plan(*table, heads, kv_heads, head_dim, head_dim, page_size, causal=True, logits_soft_cap=cap)
     q, kv = _tensors(inputs)
     return lambda: wrapper.run(q, kv, logits_soft_cap=cap)[0]
+
+
+def _latent(inputs: Inputs) -> Run:
+    import flashinfer
+
+    problem, wrapper = inputs.problem, flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
+    q, k, latent = inputs.q.torch(), inputs.k.torch()[:, :, 0], problem.v_head_dim
+    table = cuda_ints(offsets(problem.q_lens), *problem.csr[:2], problem.kv_lens)
+    sizes = problem.heads, latent, problem.head_dim - latent, problem.page_size
+    wrapper.plan(*table, *sizes, problem.causal, problem.head_dim**-0.5, q.dtype, k.dtype)
+    return partial(wrapper.run, q[..., :latent], q[..., latent:], k[..., :latent], k[..., latent:])
 
 
 def _xqa(inputs: Inputs) -> Run:

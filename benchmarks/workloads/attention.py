@@ -13,11 +13,13 @@ from ..workload import Case, Limit, Measure, Ratio, Workload
 
 K = 1024
 SKEWED = Problem((1,) * 256, (32 * K,) * 2 + (8 * K,) * 6 + (2 * K,) * 24 + (512,) * 96 + (100,) * 128)
+_ODD_LENS = tuple(3001 + 37 * seq for seq in range(61))
 _MIXED = Problem((2 * K,) + (1,) * 128, (4 * K,) * 129)
 _CASCADE = batch(128, 1, 16 * K + 256, shared_prefix=16 * K)
 _BLOCKS = batch(1, 16 * K, 16 * K, page_size=None, causal=False, block_density=0.1)
 _WGPU_DECODE = batch(16, 1, 4 * K, device="wgpu")
 _PREFILL = batch(4, 4 * K, 4 * K)
+_MLA = batch(64, 1, 4 * K, heads=128, kv_heads=1, head_dim=576, latent_dim=512, page_size=64)
 
 # cuDNN reads no pages.
 _prefill_bar = partial(Ratio, aside=(torch_attention.CUDNN,))
@@ -91,6 +93,8 @@ def _standard() -> Iterator[Workload]:
         ("window-1k-16k", batch(1, 16 * K, 16 * K, page_size=None, window=K), Ratio(1.6, 2.0, set_at=842)),
         ("blocks-10pct-16k", _BLOCKS, Ratio(1.65, 1.95)),
         ("cascade-128x(16k+256)", _CASCADE, Ratio(3.8, 5, set_at=427)),
+        ("mla-64x4k-h16", replace(_MLA, heads=16), Ratio(1.0, 1.1)),
+        ("mla-64x4k-h128", _MLA, Ratio(0.95, 1.2)),
         ("wgpu-decode-16x4k", _WGPU_DECODE, Ratio(1.8, 2.2, set_at=206)),
         ("wgpu-decode-1x32k", batch(1, 1, 32 * K, device="wgpu"), Ratio(1.5, 2.0)),
         ("wgpu-decode-1x1k", batch(1, 1, K, device="wgpu"), Ratio(1.3, 2.0)),
@@ -136,14 +140,33 @@ def _sweep() -> Iterator[Workload]:
         "fp8": {"kv_dtype": "float8_e4m3fn"},
         "plain": {"kernel": "plain"},
     }
-    odd_lens = tuple(3001 + 37 * seq for seq in range(61))
     for kind, base, odd in (
-        ("decode", batch(64, 1, 4 * K), Problem((1,) * len(odd_lens), odd_lens)),
-        ("prefill", batch(4, 4 * K, 4 * K), Problem(odd_lens[::20], odd_lens[::20])),
+        ("decode", batch(64, 1, 4 * K), Problem((1,) * len(_ODD_LENS), _ODD_LENS)),
+        ("prefill", batch(4, 4 * K, 4 * K), Problem(_ODD_LENS[::20], _ODD_LENS[::20])),
     ):
         problems = {name: replace(base, **change) for name, change in changes.items()} | {"odd": odd}
         for name, problem in problems.items():
             yield Workload(f"sweep-{kind}-{name}", partial(case, problem, peers=False), group="sweep")
 
 
-WORKLOADS = [*_standard(), *_device_metadata(), *_extra(), *_sweep()]
+def _latent_sweep() -> Iterator[Workload]:
+    changes: dict[str, dict[str, Any]] = {
+        **{f"b{seqs}": {"q_lens": (1,) * seqs, "kv_lens": (4 * K,) * seqs} for seqs in (1, 4, 16, 40, 96, 256)},
+        "odd": {"q_lens": (1,) * len(_ODD_LENS), "kv_lens": _ODD_LENS},
+        "skewed": {"q_lens": SKEWED.q_lens, "kv_lens": SKEWED.kv_lens},
+        "page16": {"page_size": 16},
+        "page1": {"page_size": 1},
+        "fp8": {"kv_dtype": "float8_e4m3fn"},
+        "q4": {"q_lens": (4,) * 64},
+        "long": {"q_lens": (K,), "kv_lens": (8 * K,)},
+    }
+    problems = {
+        f"h{heads}-{name}": replace(_MLA, heads=heads, **change)
+        for heads in (16, 128)
+        for name, change in changes.items()
+    }
+    for name, problem in (problems | {f"h{heads}": replace(_MLA, heads=heads) for heads in (32, 64)}).items():
+        yield Workload(f"sweep-mla-{name}", partial(case, problem, peers=False), group="sweep")
+
+
+WORKLOADS = [*_standard(), *_device_metadata(), *_extra(), *_sweep(), *_latent_sweep()]

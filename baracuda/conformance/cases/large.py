@@ -35,6 +35,7 @@ def _lens(count: int, queries: Iterable[int], keys: Iterable[int]) -> list[tuple
 _KEYS = (40, 130, 0, 17, 64, 5, 270, 33, 128, 9, 21)
 _FEW_KEYS = (3, 17, 0, 1, 70, 9, 16)
 _GQA: dict[str, Any] = {"heads": 8, "kv_heads": 2, "dim": 128}
+_MLA: dict[str, Any] = {"heads": 16, "dim": 576, "v_dim": 512, "page_size": 64, "latent": True}
 _WINDOW = {"causal": True, "window_left": 70, "window_right": 30}
 _rerun = partial(planned, rerun=True)
 
@@ -66,6 +67,11 @@ LOOPING_ATTENTION: dict[str, tuple[Callable[[int], Problem], Path]] = {
     "decode-int8-plan": (
         lambda sms: Problem(_lens(6 * sms, (1,), _FEW_KEYS), **_GQA, kv_dtype=I8, scales="token"),
         _rerun,
+    ),
+    "latent-plan": (lambda sms: Problem(_lens(3 * sms, (1, 3), (*_FEW_KEYS, 200)), **_MLA), _rerun),
+    "latent-fp8": (
+        lambda sms: Problem(_lens(3 * sms, (2,), (*_FEW_KEYS, 200)), **_MLA, kv_dtype=E4M3, scales="scalar"),
+        paged,
     ),
     "decode-plan": (lambda sms: Problem(_lens(6 * sms, (1,), _FEW_KEYS), **_GQA), planned),
     "verify-f32-plan": (lambda sms: Problem(_lens(12 * sms, (2, 5), _FEW_KEYS), F32, 3, 1, 32, page_size=3), planned),

@@ -7,11 +7,20 @@ from ....backends import Limits
 from ....errors import InvalidInput, Unsupported
 from ....kernel import Kernel
 from ..spec import Spec
-from . import merge, mma, simt, sm90, wgsl_decode, wgsl_prefill
+from . import merge, mma, simt, sm90, sm90_mla, wgsl_decode, wgsl_prefill
 from .family import Family
 
 # Each that can serve a problem adds those of its tiles that have more rows than any before, until one is matrix-bound.
-KERNELS = (mma.FEW_ROWS, sm90.KERNEL, mma.MANY_ROWS, simt.KERNEL, wgsl_decode.KERNEL, wgsl_prefill.KERNEL)
+KERNELS = (
+    sm90_mla.OVER_16_BITS,
+    mma.FEW_ROWS,
+    sm90.KERNEL,
+    sm90_mla.OVER_8_BITS,
+    mma.MANY_ROWS,
+    simt.KERNEL,
+    wgsl_decode.KERNEL,
+    wgsl_prefill.KERNEL,
+)
 
 
 @dataclass(frozen=True)
@@ -39,18 +48,18 @@ def choose_kernels(op: str, spec: Spec, limits: Limits, forced: str | None, max_
             f"{op}: expected kernel to be one of {', '.join(names(limits.backend))} on {limits.backend}, got {forced!r}"
         )
     found: list[Family] = []
-    reasons = {}
+    reasons = []
     for kernel in KERNELS:
         if kernel.backend != limits.backend or forced not in (None, kernel.name) or (found and found[-1].matrix_bound):
             continue
         reason = kernel.why_not(spec, limits)
-        reasons[kernel.name] = reason or "its tiles do not fit the shared memory"
+        reasons.append(f"{kernel.name}: {reason or 'its tiles do not fit the shared memory'}")
         for family in () if reason else kernel.families(spec, limits):
             found += [family] if not found or family.rows > found[-1].rows else []
     if not found:
         raise Unsupported(
             f"{op}: no kernel can serve {spec.dtype.name} queries over {spec.kv_dtype.name} keys with head dims "
-            f"{spec.head_dim} and {spec.v_head_dim}; " + "; ".join(f"{name}: {why}" for name, why in reasons.items())
+            f"{spec.head_dim} and {spec.v_head_dim}; " + "; ".join(dict.fromkeys(reasons))
         )
     # A family whose tile cannot hold a whole group would read KV several times.
     useful = tuple(family for family in found if family.heads == spec.group or family is found[-1])

@@ -19,7 +19,7 @@ from .family import AttentionKernel, Family, Values
 NAME = "hopper"
 _WARPGROUP, _GROUP_ROWS = 128, 64
 # A panel is 128 bytes of each row, swizzled in groups of 8 rows.
-_PANEL_BYTES, _GROUP = 128, 8
+PANEL_BYTES, GROUP = 128, 8
 _WORK_STAGES = 4
 _WORK_TILE_BYTES, _BARRIER_BYTES = 128, 320
 
@@ -54,26 +54,26 @@ def _why_not(spec: Spec, limits: Limits) -> str | None:
 
 def _tma_keys(spec: Spec) -> int:
     """The keys in a TMA tile, or 0 if pages are too small for any."""
-    return 0 if spec.page_size % _GROUP else math.gcd(spec.page_size, 32)
+    return 0 if spec.page_size % GROUP else math.gcd(spec.page_size, 32)
 
 
 def _takes_whole_rows(spec: Spec) -> bool:
     """Whether a TMA tile holds all panels of its keys. Otherwise it holds one, and may overhang the array."""
-    whole_panels = not any(dim * spec.kv_dtype.itemsize % _PANEL_BYTES for dim in _dims(spec).values())
-    return whole_panels and spec.page_size > 0 and spec.page_size % _GROUP == 0
+    whole_panels = not any(dim * spec.kv_dtype.itemsize % PANEL_BYTES for dim in _dims(spec).values())
+    return whole_panels and spec.page_size > 0 and spec.page_size % GROUP == 0
 
 
 def _tensor_maps(spec: Spec) -> list[TensorMap]:
-    keys, panel = _tma_keys(spec) or 1, _PANEL_BYTES // spec.kv_dtype.itemsize
+    keys, panel = _tma_keys(spec) or 1, PANEL_BYTES // spec.kv_dtype.itemsize
     if not _takes_whole_rows(spec):
         return [TensorMap(name, (1, keys, 1, panel)) for name in ("k_map", "v_map")]
     return [
-        TensorMap(f"{name}_map", (1, keys // _GROUP, dim // panel, _GROUP, _PANEL_BYTES // 8))
+        TensorMap(f"{name}_map", (1, keys // GROUP, dim // panel, GROUP, PANEL_BYTES // 8))
         for name, dim in _dims(spec).items()
     ]
 
 
-def _mapped_view(spec: Spec, stored: Array, spare: Array) -> Array:
+def mapped_view(spec: Spec, stored: Array, spare: Array) -> Array:
     """`stored` is [pages, tokens, heads, D]. With no keys every load is out of bounds, and `spare` stands in."""
     whole_rows = _takes_whole_rows(spec)
     if not stored.size:
@@ -85,14 +85,14 @@ def _mapped_view(spec: Spec, stored: Array, spare: Array) -> Array:
     pages, tokens, heads, dim = stored.shape
     size = stored.dtype.itemsize
     page_step, token_step, head_step = (step * size // 8 for step in stored.strides[:3])
-    panel_step = _PANEL_BYTES // 8
-    shape = (pages, tokens // _GROUP, dim * size // _PANEL_BYTES, _GROUP, (heads - 1) * head_step + panel_step)
-    strides = (page_step, _GROUP * token_step, panel_step, token_step, 1)
+    panel_step = PANEL_BYTES // 8
+    shape = (pages, tokens // GROUP, dim * size // PANEL_BYTES, GROUP, (heads - 1) * head_step + panel_step)
+    strides = (page_step, GROUP * token_step, panel_step, token_step, 1)
     return Array(stored.device, stored.owner, stored.address, shape, dtypes.I64, strides)
 
 
 def _map_values(spec: Spec, values: Values) -> Values:
-    return {f"{name}_map": _mapped_view(spec, values[name], values["work"]) for name in "kv"}
+    return {f"{name}_map": mapped_view(spec, values[name], values["work"]) for name in "kv"}
 
 
 def _widened(spec: Spec) -> str:
@@ -120,7 +120,7 @@ def _early_keys(spec: Spec, shape: _Shape) -> int:
 
 def _shared_bytes(spec: Spec, shape: _Shape) -> int:
     def row_bytes(dim: int, dtype: dtypes.DType) -> int:
-        return round_up(dim * dtype.itemsize, _PANEL_BYTES)
+        return round_up(dim * dtype.itemsize, PANEL_BYTES)
 
     q_row, v_row = row_bytes(spec.head_dim, spec.dtype), row_bytes(spec.v_head_dim, spec.wide_dtype)
     narrow_row = max((row_bytes(_dims(spec)[name], spec.kv_dtype) for name in _widened(spec)), default=0)
