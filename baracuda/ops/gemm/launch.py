@@ -10,6 +10,7 @@ from ..overlap import apart_from
 from . import host, kernels
 from .grouping import sorted_grouping
 from .spec import Gemm, GemmDesc, GemmShape
+from .watchdog import launch_in_passes
 
 
 def record(call: Call, gemm: Gemm, forced: str | None) -> None:
@@ -28,15 +29,13 @@ def record(call: Call, gemm: Gemm, forced: str | None) -> None:
         gemm = replace(gemm, grouping=sorted_grouping(call, gemm.grouping.expert_ids, shape.experts))
     for first_expert, columns, weights in gemm.weights.split(call.limits.binding_bytes):
         count, n, _ = weights.shape
-        call.launch(
-            kernels.build(kernel, desc, tiling),
-            kernel.grid(desc, replace(shape, n=n), tiling, call.limits),
-            **_launch_values(gemm, columns),
-            **weights.launch_values(),
-            n=n,
-            first_expert=first_expert,
-            end_expert=first_expert + count,
-        )
+        built, blocks = kernels.build(kernel, desc, tiling), kernel.grid(desc, replace(shape, n=n), tiling, call.limits)
+        values = _launch_values(gemm, columns) | weights.launch_values()
+        values |= {"n": n, "first_expert": first_expert, "end_expert": first_expert + count}
+        if call.limits.backend == "wgpu":
+            launch_in_passes(call, built, tiling, blocks, values)
+        else:
+            call.launch(built, blocks, **values)
 
 
 def _check_forced(call: Call, name: str, desc: GemmDesc, shape: GemmShape) -> None:

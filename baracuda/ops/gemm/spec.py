@@ -35,6 +35,8 @@ class GemmDesc:
     vector_epilogue: bool = True
     # WGSL only: a row of 16-bit results may share a word with other data.
     splits_words: bool = False
+    # WGSL only: a launch computes the blocks from `first_block` to before `end_block`.
+    in_passes: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class Gemm:
             aligned=_in_vectors(chunk, self.x, stored),
             vector_epilogue=backend != "cuda" or _in_vectors(4, self.out, self.bias, self.residual),
             splits_words=backend == "wgpu" and self.out.dtype.itemsize == 2 and not _in_vectors(2, self.out),
+            in_passes=backend == "wgpu",
         )
 
 

@@ -73,6 +73,8 @@ class GemmKernel(ABC):
         if desc.grouped:
             arguments += [Buffer(name, I32) for name in ("pairs", "expert_ids", "offsets")]
             arguments += [Scalar(name) for name in ("experts", "first_expert", "end_expert", "sorted")]
+        if desc.in_passes:
+            arguments += [Scalar("first_block", "u32"), Scalar("end_block", "u32")]
         arguments += [Scalar(name) for name in ("rows", "n", "k", "rows_per_x")]
         arguments += [Scalar(f"{name}_stride", "index") for name in ("x", "expert", "weight", "out", "residual")]
         return Kernel(f"gemm/{self.name}", arguments, threads=tiling.threads, desc=desc, tiling=tiling, **options)
