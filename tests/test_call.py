@@ -96,6 +96,24 @@ def test_a_graph_replays_on_new_values(gpu):
     assert graph.result.numpy().tolist() == [1, 2, 3, 4]
 
 
+def test_a_graph_is_encoded_ahead_and_keeps_its_order_among_other_work(wgpu, monkeypatch):
+    total, other = wgpu.array(np.ones((1, 4), np.float32)), wgpu.array(np.ones((3, 4), np.float32))
+    x, weight = wgpu.array(np.ones((1, 4), np.float32)), wgpu.array(np.eye(4, dtype=np.float32))
+    graph = wgpu.capture(lambda: bc.dense.linear(x, weight, residual=total, out=total))
+    graph.replay()
+    bc.dense.linear(other, weight)  # which puts other arguments in the uniforms
+    x.set(np.full((1, 4), 10, np.float32))
+    submits_at_encoding, encode, before = [], wgpu._queue._encode, wgpu.submits
+    monkeypatch.setattr(wgpu._queue, "_encode", lambda work: submits_at_encoding.append(wgpu.submits) or encode(work))
+    graph.replay()
+    assert submits_at_encoding == [before + 1]
+    with wgpu.batch():
+        bc.dense.cast(total, "float32", out=x)
+        graph.replay()
+    graph.replay()
+    assert total.numpy().tolist() == [[36] * 4]
+
+
 def test_a_batch_is_one_submit_and_keeps_its_order(wgpu):
     x = wgpu.array(np.ones(4, "f4"))
     before = wgpu.submits

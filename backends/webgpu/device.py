@@ -15,7 +15,7 @@ from ..base import Array, Device, Graph, Limits, Places, Program, Rebinder, chec
 from ..signature import KernelSource
 from .memory import OFFSET_BITS, OFFSET_MASK, Block, Pool
 from .program import Dispatch, WebGpuProgram
-from .queue import Queue
+from .queue import Encoded, Queue
 from .staging import Staging
 
 _FLOOR = {
@@ -148,7 +148,7 @@ class WebGpuDevice(Device):
                 result = record()
             finally:
                 self._recording = None
-        return Graph(lambda: self.submit(dispatches, None, keep), result)
+        return Graph(functools.partial(self._replay, dispatches, keep, []), result)
 
     def is_capturing(self, stream: int | None) -> bool:
         with self._lock:  # which another thread holds while it records
@@ -173,6 +173,13 @@ class WebGpuDevice(Device):
         # An input in the buffer of an output is bound as writable, which takes another pipeline.
         serials = [address >> OFFSET_BITS for address in addresses + more]
         return list(map(serials.index, serials))
+
+    def _replay(self, dispatches: list[Dispatch], keep: object, ahead: list[Encoded]) -> None:
+        with self._lock:
+            if self._recording is None:
+                self._queue.replay(dispatches, ahead)
+            else:
+                self.submit(dispatches, None, keep)
 
     def _refuse_while_recording(self, what: str) -> None:
         if self._recording is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import wgpu
 
@@ -17,6 +17,14 @@ from .program import ARGUMENT_BYTES, RANGE, Dispatch
 _FIRST_PART = 64
 _LONGEST_PART = 256
 _ARGUMENT_SLOTS = 4096
+
+
+class Encoded(NamedTuple):
+    """One submit: a command buffer, which can run only once, and the arguments that it expects in the uniforms."""
+
+    commands: Any
+    arguments: bytes
+    dispatches: int
 
 
 class Queue:
@@ -39,6 +47,20 @@ class Queue:
             self._part = min(2 * self._part, _LONGEST_PART) if self.open_batches else _FIRST_PART
             self.flush()
 
+    def replay(self, dispatches: list[Dispatch], ahead: list[Encoded]) -> None:
+        """Submit a graph, and while it runs, encode its next run into `ahead`."""
+        if self.open_batches:
+            self.add(dispatches)
+            return
+        self.flush()
+        encoded, ahead[:] = ahead[:], []
+        self._pending = dispatches.copy()
+        self.flush(encoded)
+        done = 0
+        while done < len(dispatches):
+            ahead.append(self._encode(dispatches[done:]))
+            done += ahead[-1].dispatches
+
     def is_pending(self, block: Block) -> bool:
         """Whether a dispatch that is not yet submitted names this buffer."""
         for dispatch in self._pending[self._scanned :]:
@@ -46,8 +68,11 @@ class Queue:
         self._scanned = len(self._pending)
         return block.serial in self._pending_serials
 
-    def flush(self) -> None:
+    def flush(self, encoded: Sequence[Encoded] = ()) -> None:
+        """`encoded` stands for the first of the pending dispatches."""
         try:
+            for part in encoded:
+                self._submit(part)
             self._submit_all()
         except BaseException:
             # The ops of a batch have returned, some to other threads, so Ctrl-C must not lose them.
@@ -59,18 +84,17 @@ class Queue:
 
     def _submit_all(self) -> None:
         while self._pending:
-            count, load = 0, 0.0
-            for dispatch in self._pending[:_ARGUMENT_SLOTS]:
-                load += dispatch.share
-                if count and load > 1:
-                    break
-                count += 1
-            commands = self._encode(self._pending[:count])
-            del self._pending[:count]  # first, since an op in place must never run twice
-            self._gpu.queue.submit([commands])
-            self.submits += 1
+            self._submit(self._encode(self._pending))
 
-    def _encode(self, dispatches: list[Dispatch]) -> Any:
+    def _submit(self, part: Encoded) -> None:
+        self._gpu.queue.write_buffer(self.uniforms, 0, part.arguments)
+        del self._pending[: part.dispatches]  # first, since an op in place must never run twice
+        self._gpu.queue.submit([part.commands])
+        self.submits += 1
+
+    def _encode(self, waiting: list[Dispatch]) -> Encoded:
+        """As many of the first dispatches as one submit has the time and the room for."""
+        dispatches = waiting[: _fitting(waiting)]
         encoder = self._gpu.create_command_encoder()
         compute = encoder.begin_compute_pass()
         native, offsets = compute._internal, self._offsets
@@ -86,6 +110,13 @@ class Queue:
             set_group(native, 0, group._internal, 1, offsets[slot])
             dispatch(native, x, y, z)
         compute.end()
-        commands = encoder.finish()
-        self._gpu.queue.write_buffer(self.uniforms, 0, b"".join(slots))
-        return commands
+        return Encoded(encoder.finish(), b"".join(slots), len(dispatches))
+
+
+def _fitting(dispatches: list[Dispatch]) -> int:
+    load = 0.0
+    for count, dispatch in enumerate(dispatches[:_ARGUMENT_SLOTS]):
+        load += dispatch.share
+        if count and load > 1:
+            return count
+    return min(len(dispatches), _ARGUMENT_SLOTS)
