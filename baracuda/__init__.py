@@ -49,6 +49,7 @@ from .paged_kv import (
     Slots,
     Step,
 )
+from .quantized import Weight
 
 __version__ = "0.1.0"
 
@@ -80,6 +81,7 @@ __all__ = [
     "Step",
     "Unsupported",
     "VerifyPlan",
+    "Weight",
     "append_kv",
     "apply_penalties",
     "argsort",

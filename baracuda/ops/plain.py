@@ -6,10 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import backends
+from ..quantized import Weight
 
 
 def plain(x: Any) -> NDArray[Any]:
     """The values of `x` on the host. A list keeps its float64, which an op would round."""
+    if isinstance(x, Weight):
+        return x.numpy()
     return np.asarray(x) if isinstance(x, list | tuple | np.ndarray) else backends.view(x, "reference").numpy()
 
 

@@ -10,10 +10,12 @@ from ...backends import Array, check_host_room
 from ...dtypes import F32, FLOATS, HostArray, names, resolve
 from ...errors import InvalidInput
 from ...layouts import INT32_MAX, unwrapped
+from ...quantized import Weight
 from ..call import Call, Layout
+from ..gemm.weights import array_of
 from ..overlap import apart_from
 from ..repeat import remembered
-from . import host, kernels
+from . import host, kernels, quantized_table
 
 
 @remembered
@@ -21,9 +23,12 @@ def embedding(ids: Any, table: Any, *, out: Any = None, device: Any = None, stre
     """`table[ids]`, for a table `[V, D]`. A device id that is out of range gives zeros.
 
     A table beyond an adapter's binding limit may be given as a tuple of blocks of its rows.
+    A quantised `Weight` gives float32, or the float type of `out`.
     """
     given = table if isinstance(table, tuple) and table else (table,)
-    call = Call("embedding", device, stream, *given, ids, out)
+    call = Call("embedding", device, stream, *map(array_of, given), ids, out)
+    if any(isinstance(block, Weight) for block in given):
+        return call.finish(quantized_table.look_up(call, ids, given, out))
     blocks = [call.input("table", block, FLOATS, "rows") for block in given]
     dtype = blocks[0].dtype
     if any(block.ndim != 2 or (block.shape[1], block.dtype) != (blocks[0].shape[1], dtype) for block in blocks):

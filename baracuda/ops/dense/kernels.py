@@ -7,8 +7,10 @@ from typing import Any
 
 from ...arithmetic import ceil_div
 from ...backends import Array
-from ...dtypes import F32, I32, DType
+from ...dtypes import F32, I32, U32, DType
 from ...kernel import Buffer, Kernel, Scalar
+from ...quantized import Encoding
+from ..gemm.weights import plane_arguments
 
 THREADS = 256
 # CUDA's RMSNorm holds a row in one block's registers.
@@ -75,6 +77,13 @@ def embedding(rows: Rows) -> Kernel:
     buffers = Buffer("ids", I32), Buffer("table", rows.dtype)
     scalars = Scalar("table_step", "index"), Scalar("first"), Scalar("end"), Scalar("vocabulary")
     return _kernel("embedding", rows, [], ["out"], *buffers, *scalars)
+
+
+@functools.cache
+def quantized_embedding(rows: Rows, encoding: Encoding) -> Kernel:
+    buffers = Buffer("ids", I32), Buffer("weights", U32)
+    scalars = Scalar("weight_stride", "index"), *plane_arguments(), Scalar("first"), Scalar("end"), Scalar("vocabulary")
+    return _kernel("quantized_embedding", rows, [], ["out"], *buffers, *scalars, encoding=encoding)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from ..call import Call, Layout
 from ..gemm.launch import record
 from ..gemm.rows import has_contiguous_rows, place_rows
 from ..gemm.spec import Gemm, check_operands
-from ..gemm.weights import place_weights
+from ..gemm.weights import array_of, as_one_expert, place_weights, view_weights
 from ..repeat import remembered
 
 
@@ -20,21 +20,23 @@ def linear(
     residual: Any = None,
     out_dtype: Any = None,
     out: Any = None,
+    activations: str | None = None,
     kernel: str | None = None,
     device: Any = None,
     stream: Any = None,
 ) -> Any:
     """`x @ weight.T + bias + residual`, summed in f32, for x [T, K] and weight [N, K].
 
-    x has the weight's dtype, or is float32. The result has `out_dtype`, else the dtype of `out`, else that of x.
+    x has the weight's dtype, or is float32. With a quantised `Weight` it is of any float type, and `activations`
+    allows rounding it to "int8" or "fp8". The result has `out_dtype`, else the dtype of `out`, else that of x.
     `residual` [T, N] may be `out`, and `out` may be a slice of columns. `kernel` forces a kernel.
     """
-    call = Call("linear", device, stream, x, weight, bias, residual, out)
-    x, weight = call.floats("x", x), call.floats("weight", weight)
-    if x.ndim != 2 or weight.ndim != 2:
+    call = Call("linear", device, stream, x, array_of(weight), bias, residual, out)
+    x, weight = call.floats("x", x), view_weights(call, "weight", weight)
+    if x.ndim != 2 or len(weight.shape) != 2:
         raise call.error(f"expected x [T, K] and weight [N, K], got shapes {x.shape} and {weight.shape}")
-    matrices, shape = weight.strided((1, *weight.shape), (0, *weight.strides)), (x.shape[0], weight.shape[0])
-    check_operands(call, x, matrices, shape[0])
+    matrices, shape = as_one_expert(weight), (x.shape[0], weight.shape[0])
+    check_operands(call, x, matrices, shape[0], activations)
     added = {}
     for name, given, wanted in (("bias", bias, shape[1:]), ("residual", residual, shape)):
         if given is not None:

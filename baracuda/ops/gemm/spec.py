@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ...backends import Array
 from ...dtypes import DType
 from ...errors import Unsupported
+from ...quantized import Encoding
 from ..alignment import MAX_VECTOR_BYTES, is_vectorizable
 from ..call import Call
 from .weights import Weights
@@ -35,6 +36,8 @@ class GemmDesc:
     vector_epilogue: bool = True
     # WGSL only: a row of 16-bit results may share a word with other data.
     splits_words: bool = False
+    # Of quantised weights, whose `weight` is u32. Their rows and those of x are then `aligned` together.
+    encoding: Encoding | None = None
     # WGSL only: a launch computes the blocks from `first_block` to before `end_block`.
     in_passes: bool = False
 
@@ -84,6 +87,7 @@ class Gemm:
         bias, residual, row_scales = (None if a is None else a.dtype for a in optional)
         stored = self.weights.stored
         chunk = MAX_VECTOR_BYTES // stored.dtype.itemsize
+        x_chunk = chunk if self.weights.encoding is None else MAX_VECTOR_BYTES // self.x.dtype.itemsize
         return GemmDesc(
             self.x.dtype,
             stored.dtype,
@@ -93,9 +97,10 @@ class Gemm:
             row_scales,
             grouped=self.grouping is not None,
             transposed=self.weights.transposed,
-            aligned=_in_vectors(chunk, self.x, stored),
+            aligned=_in_vectors(x_chunk, self.x) and _in_vectors(chunk, stored),
             vector_epilogue=backend != "cuda" or _in_vectors(4, self.out, self.bias, self.residual),
             splits_words=backend == "wgpu" and self.out.dtype.itemsize == 2 and not _in_vectors(2, self.out),
+            encoding=self.weights.encoding,
             in_passes=backend == "wgpu",
         )
 
@@ -105,10 +110,13 @@ def _in_vectors(width: int, *arrays: Array | None) -> bool:
     return all(array is None or is_vectorizable(array, width, min_stride=1) for array in arrays)
 
 
-def check_operands(call: Call, x: Array, weights: Array, rows: int) -> None:
+def check_operands(call: Call, x: Array, weights: Weights, rows: int, activations: str | None) -> None:
     """`weights` is [E, N, K]."""
-    if x.dtype != weights.dtype and x.dtype.itemsize != 4:
-        raise call.error(f"expected x to be float32 or of the weights' type, {weights.dtype.name}, got {x.dtype.name}")
+    stored = weights.data.dtype
+    if weights.encoding is None and x.dtype != stored and x.dtype.itemsize != 4:
+        raise call.error(f"expected x to be float32 or of the weights' type, {stored.name}, got {x.dtype.name}")
+    if activations is not None and not (isinstance(activations, str) and activations in ("int8", "fp8")):
+        raise call.error(f"expected activations to be 'int8', 'fp8' or None, got {activations!r:.60}")
     if x.shape[-1] != weights.shape[-1]:
         raise call.error(f"expected x to have the weights' K = {weights.shape[-1]} last, got shape {x.shape}")
     if max(rows, *weights.shape) > MAX_EXTENT:

@@ -1,11 +1,13 @@
 """How a GEMM's weights are stored. The kernels read them through `gemm/weights` in each language."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...backends import Array
 from ...dtypes import F32, HostArray
+from ...kernel import Scalar
+from ...quantized import Encoding, Weight
 from ..call import Call
 from .rows import has_contiguous_rows, place_rows
 
@@ -17,13 +19,18 @@ _SLICE_COLUMNS = 128
 
 @dataclass(frozen=True)
 class Weights:
-    """One matrix for each expert. `data` is [E, N, K], with K or N contiguous."""
+    """One matrix for each expert. `data` is [E, N, K], with K or N contiguous.
+
+    Quantised weights have an `encoding` and their `k`, and `data` is their words, [E, N, words of a row].
+    """
 
     data: Array
+    encoding: Encoding | None = None
+    k: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.data.shape
+        return self.data.shape if self.encoding is None else (*self.data.shape[:-1], self.k)
 
     @property
     def transposed(self) -> bool:
@@ -37,11 +44,13 @@ class Weights:
 
     def launch_values(self) -> dict[str, Any]:
         stored = self.stored
-        return {"weights": stored, "expert_stride": stored.strides[0], "weight_stride": stored.strides[1]}
+        values = {"weights": stored, "expert_stride": stored.strides[0], "weight_stride": stored.strides[1]}
+        return values if self.encoding is None else values | self.encoding.planes(self.k)._asdict()
 
-    def decode(self, expert: int, columns: slice) -> HostArray:
+    def decode(self, expert: int, columns: slice | HostArray) -> HostArray:
         """On the cpu device: f32 [columns, K]."""
-        return self.data.host[expert, columns].astype(F32, copy=False)
+        rows = self.data.host[expert, columns]
+        return rows.astype(F32, copy=False) if self.encoding is None else self.encoding.decode(rows, self.k)
 
     def split(self, binding_bytes: int) -> Iterator[tuple[int, slice, "Weights"]]:
         """Parts that each fit one binding, as (first expert, columns, part). Experts are split before columns."""
@@ -59,11 +68,36 @@ class Weights:
         for first in range(0, experts, count):
             for start in range(0, n, width):
                 columns = slice(start, start + width)
-                yield first, columns, Weights(data[first : first + count, columns])
+                yield first, columns, replace(self, data=data[first : first + count, columns])
 
 
-def place_weights(call: Call, name: str, data: Array) -> Weights:
+def plane_arguments() -> list[Scalar]:
+    """The kernel arguments that say at which words of a quantised row its planes start."""
+    return [Scalar(name, "u32") for name in ("high_at", "scales_at", "factors_at", "zeros_at")]
+
+
+def array_of(weight: Any) -> Any:
+    """The array that says where an op's argument lies."""
+    return weight._words if isinstance(weight, Weight) else weight
+
+
+def view_weights(call: Call, name: str, weight: Any) -> Weights:
+    """An op's argument where it lies, with whatever axes it has."""
+    if isinstance(weight, Weight):
+        return Weights(call.view(name, weight._words), weight._encoding, weight.shape[-1])
+    return Weights(call.floats(name, weight))
+
+
+def as_one_expert(matrix: Weights) -> Weights:
+    data = matrix.data
+    return replace(matrix, data=data.strided((1, *data.shape), (0, *data.strides)))
+
+
+def place_weights(call: Call, name: str, weights: Weights) -> Weights:
     """[E, N, K] on the device, copied only if neither K nor N is contiguous."""
+    if weights.encoding is not None:
+        return weights
+    data = weights.data
     if not has_contiguous_rows(data) and data.strides[1] == 1:
         return Weights(place_rows(call, name, data.transpose(0, 2, 1)).transpose(0, 2, 1))
     return Weights(place_rows(call, name, data))

@@ -8,7 +8,7 @@ from ..call import Call
 from ..gemm.launch import record
 from ..gemm.rows import place_rows
 from ..gemm.spec import Gemm, Grouping, check_operands
-from ..gemm.weights import place_weights
+from ..gemm.weights import Weights, array_of, place_weights, view_weights
 from ..repeat import remembered
 from .routing import MAX_EXPERTS, Routing, check_pairs
 
@@ -22,6 +22,7 @@ def moe_gemm(
     transposed: bool = False,
     *,
     out: Any = None,
+    activations: str | None = None,
     kernel: str | None = None,
     device: Any = None,
     stream: Any = None,
@@ -30,23 +31,26 @@ def moe_gemm(
 
     x is [T, K] or [T, topk, K] and the weights are [E, N, K], or [E, K, N] if `transposed`. Expert -1 gives zeros.
     `expert_ids` is [T, topk], or a Routing made from it. `kernel` forces a kernel.
+    The weights may be a quantised `Weight`, and `activations` then allows rounding x to "int8" or "fp8".
     """
     routing = expert_ids if isinstance(expert_ids, Routing) else None
     ids = expert_ids if routing is None else routing.expert_ids
-    call = Call("moe_gemm", device, stream, x, weights, ids, topk_weights, out)
-    x, weights = call.floats("x", x), call.floats("weights", weights)
+    call = Call("moe_gemm", device, stream, x, array_of(weights), ids, topk_weights, out)
+    x, weights = call.floats("x", x), view_weights(call, "weights", weights)
     transposed = call.flag("transposed", transposed)
-    if weights.ndim != 3 or not 1 <= weights.shape[0] <= MAX_EXPERTS:
+    if len(weights.shape) != 3 or not 1 <= weights.shape[0] <= MAX_EXPERTS:
         axes = "[E, K, N]" if transposed else "[E, N, K]"
         raise call.error(f"expected weights {axes} with 1 to {MAX_EXPERTS} experts, got shape {weights.shape}")
-    weights = weights.transpose(0, 2, 1) if transposed else weights
+    if transposed and weights.encoding is not None:
+        raise call.error("expected transposed=False with a quantised Weight, which is always [E, N, K]")
+    weights = Weights(weights.data.transpose(0, 2, 1)) if transposed else weights
     experts, n, _ = weights.shape
     pairs = call.view("expert_ids", ids).shape if routing is None else routing.shape
     check_pairs(call, pairs)
     if x.shape[:-1] not in (pairs, pairs[:1]):
         raise call.error(f"expected x [T, K] or [T, topk, K] for expert_ids of shape {pairs}, got shape {x.shape}")
     rows = pairs[0] * pairs[1]
-    check_operands(call, x, weights, rows)
+    check_operands(call, x, weights, rows, activations)
     if routing is None:
         grouping = Grouping(call.indices("expert_ids", ids, -1, experts).strided((rows,)))
     else:

@@ -6,9 +6,10 @@ from typing import Any
 
 from ....arithmetic import ceil_div
 from ....backends import Argument, Limits
-from ....dtypes import I32, DType
+from ....dtypes import I32, U32, DType
 from ....kernel import Buffer, Kernel, Scalar
 from ..spec import GemmDesc, GemmShape
+from ..weights import plane_arguments
 
 # A pipeline stage of the tensor-core kernels holds this much of K, in 16-bit values, for each token and column.
 BLOCK_K = 64
@@ -77,11 +78,15 @@ class GemmKernel(ABC):
             arguments += [Scalar("first_block", "u32"), Scalar("end_block", "u32")]
         arguments += [Scalar(name) for name in ("rows", "n", "k", "rows_per_x")]
         arguments += [Scalar(f"{name}_stride", "index") for name in ("x", "expert", "weight", "out", "residual")]
+        if desc.encoding is not None:
+            arguments += plane_arguments()
         return Kernel(f"gemm/{self.name}", arguments, threads=tiling.threads, desc=desc, tiling=tiling, **options)
 
 
 def _operand(name: str, dtype: DType, desc: GemmDesc) -> Buffer:
     """WGSL loads four aligned elements as one word."""
+    if dtype == U32:
+        return Buffer(name, dtype, word="vec4<u32>" if desc.aligned else None)
     return Buffer(name, dtype, word=("vec4<f32>" if dtype.itemsize == 4 else "vec2<u32>") if desc.aligned else None)
 
 
