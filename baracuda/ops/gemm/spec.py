@@ -6,6 +6,7 @@ from ...backends import Array
 from ...dtypes import DType
 from ...errors import Unsupported
 from ...quantized import Encoding
+from ...quantized.encoding import CHUNK
 from ..alignment import MAX_VECTOR_BYTES, is_vectorizable
 from ..call import Call
 from .weights import Weights
@@ -88,6 +89,8 @@ class Gemm:
         stored = self.weights.stored
         chunk = MAX_VECTOR_BYTES // stored.dtype.itemsize
         x_chunk = chunk if self.weights.encoding is None else MAX_VECTOR_BYTES // self.x.dtype.itemsize
+        # An aligned WGSL kernel takes whole chunks of quantised weights.
+        ragged = backend == "wgpu" and self.weights.k % CHUNK
         return GemmDesc(
             self.x.dtype,
             stored.dtype,
@@ -97,7 +100,7 @@ class Gemm:
             row_scales,
             grouped=self.grouping is not None,
             transposed=self.weights.transposed,
-            aligned=_in_vectors(x_chunk, self.x) and _in_vectors(chunk, stored),
+            aligned=_in_vectors(x_chunk, self.x) and _in_vectors(chunk, stored) and not ragged,
             vector_epilogue=backend != "cuda" or _in_vectors(4, self.out, self.bias, self.residual),
             splits_words=backend == "wgpu" and self.out.dtype.itemsize == 2 and not _in_vectors(2, self.out),
             encoding=self.weights.encoding,

@@ -8,11 +8,12 @@ from ..spec import GemmDesc, GemmShape
 from .base import GemmKernel, Tiling
 from .gemv import Gemv
 from .mma import Mma
+from .packed_gemv import PackedGemv
 from .tiled import Tiled
 from .wgmma import Wgmma
 
 # The first that can serve a problem and suits it is chosen.
-KERNELS: tuple[GemmKernel, ...] = (Gemv(), Wgmma(), Mma(), Tiled())
+KERNELS: tuple[GemmKernel, ...] = (Gemv(), PackedGemv(), Wgmma(), Mma(), Tiled())
 
 
 def able(desc: GemmDesc, shape: GemmShape, limits: Limits) -> list[GemmKernel]:

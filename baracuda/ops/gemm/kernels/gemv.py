@@ -11,6 +11,9 @@ class Gemv(GemmKernel):
     name = "gemv"
     needs_sorted_pairs = False
 
+    def why_not(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> str | None:
+        return None if desc.encoding is None else "weights that are not quantised"
+
     def suits(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> bool:
         tensor_cores = has_tensor_cores(desc, limits)
         if desc.grouped:

@@ -1,0 +1,37 @@
+"""The WGSL GEMV for quantised weights, which it decodes in registers."""
+
+from dataclasses import dataclass
+
+from ....backends import Limits
+from ....kernel import Buffer, Kernel
+from ....quantized.encoding import CHUNK
+from ..spec import GemmDesc, GemmShape
+from .base import Tiling, fit
+from .gemv import Gemv
+
+
+@dataclass(frozen=True)
+class TeamTiling(Tiling):
+    """Teams of `lanes` threads divide the columns, and a team's threads divide K."""
+
+    lanes: int = 1
+
+
+class PackedGemv(Gemv):
+    name = "packed_gemv"
+
+    def why_not(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> str | None:
+        return None if limits.backend == "wgpu" and desc.encoding is not None else "quantised weights on wgpu"
+
+    def tiling(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> Tiling:
+        tokens = 1 if desc.grouped else fit(shape.rows, (1, 2, 4))
+        if limits.software:
+            # It compiles slowly, so a thread has few columns.
+            return TeamTiling(tokens, 8, threads=32, lanes=8)
+        # The more columns a thread has, the fewer times x is loaded and widened.
+        width, lanes = 8 if tokens == 1 else 4, fit(shape.k / CHUNK / 2, (8, 16, 32, 64))
+        return TeamTiling(tokens, 64 // lanes * width, threads=64, lanes=lanes)
+
+    def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
+        x = Buffer("x", desc.x, word="vec4<u32>" if desc.aligned else None)
+        return self._kernel(desc, tiling, x=x, stays_in_bounds=True)
