@@ -109,8 +109,8 @@ class Encoding:
         """Write the fields into `rows`, which are zeroed words."""
         codes, k = fields.codes, fields.codes.shape[1]
         at = self.planes(k)
-        codes = np.pad(codes, ((0, 0), (0, -k % CHUNK))) if k % CHUNK else np.ascontiguousarray(codes)
-        quads = codes.view(U32)
+        codes = np.pad(codes, ((0, 0), (0, -k % CHUNK))) if k % CHUNK else codes
+        quads = np.ascontiguousarray(codes).view(U32)
         if self.high_bits:
             _pack_plane(quads >> self.low_bits & _mask(self.high_bits), rows[:, at.high_at : at.scales_at])
             quads = quads & _mask(self.low_bits)

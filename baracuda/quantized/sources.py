@@ -60,7 +60,8 @@ def integers(codes: Any, scales: Any, bits: Any, group_size: Any, zeros: Any, bi
     shift = 1 << bits - 1 if codes.dtype == I8 else 0
     _check_range(op, "codes", codes, -shift, (1 << bits) - shift)
     zeros = _host(op, "zeros", 0 if zeros is None else zeros, INTEGERS)
-    _check_range(op, "zeros", zeros, -shift, 256 - shift)
+    # GPTQ stores a zero less one, so it may lie just past the codes.
+    _check_range(op, "zeros", zeros, -shift, min((1 << bits) + 1, 256) - shift)
     zero, zeros = (0, _broadcast(op, "zeros", zeros, shape)) if zeros.ndim else (int(zeros) + shift, None)
     scales = _broadcast(op, "scales", _host(op, "scales", scales, (*FLOATS, F64)), shape)
     if biases is not None:
@@ -91,7 +92,10 @@ def fp8(values: Any, scales: Any, block: Any) -> Source:
     scales = _broadcast(op, "scales", scales, (*experts, ceil_div(n, height), count_groups(k, group)))
 
     def fields(rows: Rows) -> Fields:
-        return Fields(values[rows].view(U8), scales[rows[:-1]][np.arange(*rows[-1].indices(n)) // height])
+        codes = values[rows].view(U8)
+        if (codes & 0x7F).max() == 0x7F:
+            raise InvalidInput(f"{op}: expected values that are numbers, got NaN")
+        return Fields(codes, scales[rows[:-1]][np.arange(*rows[-1].indices(n)) // height])
 
     return Source("fp8", values.shape, Encoding(8, group, F32, "e4m3"), fields)
 

@@ -48,7 +48,8 @@ class Weight:
 
         The default is 128 for int4, and the whole row for the others.
         """
-        return cls._pack(sources.rounded(array, format, group_size), device or backends.device_of(array))
+        device = backends.device_of(array) if device is None else device
+        return cls._pack(sources.rounded(array, format, group_size), device)
 
     @classmethod
     def from_codes(
@@ -87,7 +88,7 @@ class Weight:
         if not all(map(first.can_join, weights)):
             raise InvalidInput(f"Weight.concatenate: expected one format, group size, K and E, got {weights}")
         shape = (*first.shape[:-2], sum(weight.shape[-2] for weight in weights), first._words.shape[-1])
-        words, start = backends.device(device or first.device).empty(shape, U32), 0
+        words, start = backends.device(first.device if device is None else device).empty(shape, U32), 0
         for weight in weights:
             for rows in _batches(weight.shape, _BATCH_VALUES):
                 words[..., start : start + weight.shape[-2], :][rows].set(weight._words[rows])

@@ -9,11 +9,12 @@ from .base import GemmKernel, Tiling
 from .gemv import Gemv
 from .mma import Mma
 from .packed_gemv import PackedGemv
+from .quantized_mma import QuantizedMma
 from .tiled import Tiled
 from .wgmma import Wgmma
 
 # The first that can serve a problem and suits it is chosen.
-KERNELS: tuple[GemmKernel, ...] = (Gemv(), PackedGemv(), Wgmma(), Mma(), Tiled())
+KERNELS: tuple[GemmKernel, ...] = (Gemv(), PackedGemv(), Wgmma(), Mma(), QuantizedMma(), Tiled())
 
 
 def able(desc: GemmDesc, shape: GemmShape, limits: Limits) -> list[GemmKernel]:

@@ -2,6 +2,7 @@
 
 from ....backends import Limits
 from ....kernel import Kernel
+from ....quantized.encoding import CHUNK
 from ...alignment import MAX_VECTOR_BYTES
 from ..spec import GemmDesc, GemmShape
 from .base import GemmKernel, Tiling, fit, has_tensor_cores
@@ -12,7 +13,7 @@ class Gemv(GemmKernel):
     needs_sorted_pairs = False
 
     def why_not(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> str | None:
-        return None if desc.encoding is None else "weights that are not quantised"
+        return None if desc.encoding is None or limits.backend == "cuda" else "CUDA for quantised weights"
 
     def suits(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> bool:
         tensor_cores = has_tensor_cores(desc, limits)
@@ -20,7 +21,7 @@ class Gemv(GemmKernel):
             # It reads an expert again for each of its pairs, so it wins while few pairs share one.
             return shape.rows <= (max(2, shape.experts // 4) if tensor_cores else 2 * shape.experts)
         if tensor_cores:
-            return shape.rows <= 2
+            return shape.rows <= (2 if desc.encoding is None else 1)
         # The tiled kernel has no split-K, so with few tiles it leaves multiprocessors idle.
         return shape.rows <= 16 or (shape.rows <= 64 and shape.rows * shape.n <= 2048 * limits.multiprocessors)
 
@@ -31,6 +32,8 @@ class Gemv(GemmKernel):
             if limits.software:
                 return Tiling(tokens, 32, threads=32)
             return Tiling(tokens, 32, threads=256) if desc.transposed else Tiling(tokens, 4, threads=64)
+        if desc.encoding is not None:
+            return Tiling(tokens, 4, threads=fit(shape.k / CHUNK, (32, 64, 128)))
         vector = MAX_VECTOR_BYTES // desc.weight.itemsize
         if desc.transposed:
             return Tiling(tokens, 4 * vector, threads=256)

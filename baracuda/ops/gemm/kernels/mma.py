@@ -11,6 +11,8 @@ class Mma(GemmKernel):
     name = "mma"
 
     def why_not(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> str | None:
+        if desc.encoding is not None:
+            return "weights that are not quantised"
         return None if has_tensor_cores(desc, limits) else "16-bit x on a CUDA device from sm_80 on"
 
     def tiling(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> Tiling:

@@ -27,6 +27,8 @@ class Wgmma(GemmKernel):
     name = "wgmma"
 
     def why_not(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> str | None:
+        if desc.encoding is not None:
+            return "weights that are not quantised"
         if limits.arch != 90 or not has_tensor_cores(desc, limits):
             return "16-bit x on an sm_90 CUDA device"
         if not (desc.aligned and shape.k):

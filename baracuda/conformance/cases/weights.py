@@ -1,0 +1,120 @@
+"""Quantised weights of each encoding, through the embedding and every GEMM kernel that a device has."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from ...backends import Device
+from ...dtypes import BF16, E4M3, F16, F32, SHORT_NAMES, U8, DType, HostArray
+from ...ops import dense
+from ...ops.dense import reference as dense_reference
+from ...ops.gemm import kernels
+from ...ops.gemm.spec import GemmDesc, GemmShape
+from ...ops.moe import moe_gemm, reference
+from ...quantized import Weight
+from ...quantized.encoding import count_groups
+from ...quantized.gguf_blocks import FORMATS
+from ..checker import Case, Comparison, poisoned
+
+# Where a block has its f16 scales, if not at its start.
+_SCALES_AT = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
+
+
+def random_blocks(name: str, shape: tuple[int, ...]) -> HostArray:
+    """GGUF blocks for weights of this shape, with any codes and factors, and with scales of a like size."""
+    rng, known = np.random.default_rng(shape), FORMATS[name]
+    blocks = rng.integers(0, 256, (*shape[:-1], shape[-1] // known.block_values, known.block_bytes), U8)
+    if name == "MXFP4":
+        blocks[..., 0] = 120 + blocks[..., 0] % 4
+    else:
+        scales = blocks[..., _SCALES_AT.get(name, 0) :][..., : known.encoding.scale_bytes].view(F16)
+        scales[...] = rng.uniform(-0.002, 0.002, scales.shape)
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def random_weight(name: str, shape: tuple[int, ...], device: Device) -> Weight:
+    """`name` is a GGUF format, or a kind, its bits and its group, such as "zeros_4_128"."""
+    if name in FORMATS:
+        return Weight.from_gguf(random_blocks(name, shape), name, device)
+    rng, (kind, *numbers) = np.random.default_rng(shape), name.split("_")
+    bits, group = map(int, numbers)
+    codes, size = rng.integers(0, 1 << bits, shape, U8), group or -1
+    scales, biases = rng.uniform(-0.02, 0.02, (2, *shape[:-1], count_groups(shape[-1], group)))
+    if kind == "fp":
+        return Weight.from_fp8((codes - (codes % 128 == 127)).view(E4M3), scales, block=(1, size), device=device)
+    make = partial(Weight.from_codes, codes, bits=bits, group_size=size, device=device)
+    if kind == "zeros":
+        return make(scales.astype(BF16), zeros=rng.integers(0, 1 << bits, scales.shape))
+    return make(scales, biases=biases)
+
+
+def _kernels(device: Device, weight: Weight, dtype: DType, rows: int) -> list[str | None]:
+    """A software adapter is slow to compile, so there the cases' sizes choose the kernels."""
+    desc = GemmDesc(dtype, weight._words.dtype, dtype, grouped=len(weight.shape) == 3, encoding=weight._encoding)
+    able = [] if device.limits.software else kernels.able(desc, GemmShape(rows, *weight.shape[-2:]), device.limits)
+    return [kernel.name for kernel in able] or [None]
+
+
+def _linear(name: str, dtype: DType, size: tuple[int, ...], device: Device) -> Iterator[Comparison]:
+    """The result is f32, in which a weight that was rounded to x's type would show."""
+    (rows, n, k), rng = size, np.random.default_rng(size)
+    weight, x = random_weight(name, (n, k), device), rng.standard_normal((rows, k)).astype(dtype)
+    values, residual = weight.numpy(), rng.standard_normal((rows, n), np.float32)
+    exact, plain = dense_reference.linear(x, values, residual=residual), x.astype(F32) @ values.T + residual
+    for kernel in _kernels(device, weight, dtype, rows):
+        out = device.array(residual)
+        dense.linear(device.array(x), weight, residual=out, out=out, kernel=kernel)
+        yield Comparison(f"kernel={kernel}", out.numpy(), exact, plain)
+
+
+def _experts(name: str, dtype: DType, size: tuple[int, ...], device: Device) -> Iterator[Comparison]:
+    (tokens, topk, experts, n, k), rng = size, np.random.default_rng(size)
+    weight, x = random_weight(name, (experts, n, k), device), rng.standard_normal((tokens, k)).astype(dtype)
+    ids, scales = rng.integers(0, experts, (tokens, topk), np.int32), rng.random((tokens, topk), np.float32)
+    ids.flat[1::7] = -1
+    exact = reference.moe_gemm(x, weight, ids, scales)
+    for kernel in _kernels(device, weight, dtype, ids.size):
+        out = poisoned(device, exact.shape, dtype)
+        moe_gemm(device.array(x), weight, device.array(ids), scales, out=out, kernel=kernel)
+        yield Comparison(f"kernel={kernel}", out.numpy(), exact, exact.astype(dtype))
+
+
+def _embedding(name: str, dtype: DType, size: tuple[int, ...], device: Device) -> Iterator[Comparison]:
+    blocks = random_weight(name, size, device), random_weight(name, (9, size[1]), device)
+    ids = np.array([[size[0] + 8, 0, -1], [size[0], size[0] + 9, size[0] - 1]], np.int32)
+    exact = dense_reference.embedding(ids, np.concatenate([block.numpy() for block in blocks]))
+    got = dense.embedding(device.array(ids), blocks, out=poisoned(device, exact.shape, dtype))
+    yield Comparison("out", got.numpy(), exact, exact.astype(dtype))
+
+
+# (T, N, K)
+_LINEAR = [
+    ("Q4_0", F16, (1, 72, 96)),
+    ("Q4_1", F32, (70, 40, 160)),
+    ("Q5_0", BF16, (3, 36, 576)),
+    ("Q8_0", BF16, (20, 72, 1184)),
+    ("Q2_K", F16, (2, 40, 768)),
+    ("Q3_K", BF16, (9, 33, 512)),
+    ("Q4_K", BF16, (1, 72, 5376)),
+    ("Q5_K", F16, (70, 40, 1280)),
+    ("Q6_K", F32, (1, 40, 1024)),
+    ("MXFP4", BF16, (5, 40, 352)),
+    ("zeros_4_96", F16, (12, 35, 2701)),
+    ("biases_8_64", F16, (2, 40, 200)),
+    ("fp_8_0", BF16, (33, 40, 1000)),
+]
+# (T, topk, E, N, K)
+_EXPERTS = [
+    ("MXFP4", F16, (1, 4, 16, 40, 288)),
+    ("zeros_4_128", BF16, (100, 2, 3, 72, 640)),
+    ("fp_8_128", F16, (13, 3, 7, 35, 200)),
+]
+# (V, D)
+_EMBEDDING = [("Q6_K", F32, (20, 512)), ("Q5_1", BF16, (20, 96)), ("zeros_3_16", F16, (20, 37))]
+
+CASES = [
+    Case(f"weights/{run.__name__[1:]}-{name}-{SHORT_NAMES[dtype]}", partial(run, name, dtype, size))
+    for run, problems in [(_linear, _LINEAR), (_experts, _EXPERTS), (_embedding, _EMBEDDING)]
+    for name, dtype, size in problems
+]

@@ -1,0 +1,94 @@
+"""The GEMM of quantised weights on mma.sync tensor cores, which decodes them in registers."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ....arithmetic import ceil_div
+from ....backends import Limits
+from ....dtypes import F32
+from ....kernel import Kernel
+from ....quantized.encoding import CHUNK, Encoding
+from ..spec import GemmDesc, GemmShape
+from .base import GemmKernel, Tiling, fit, has_tensor_cores, tokens_per_expert
+
+_MAX_STAGES = 4
+# The most values of K that are summed before they are scaled. Their codes are held in registers.
+_MAX_RUN = 64
+# The epilogue's rows are padded against bank conflicts.
+_EPILOGUE_PADDING = 4
+
+
+@dataclass(frozen=True)
+class DeepTiling(Tiling):
+    """A stage holds `block_k` values of K, which `threads / columns` warps divide."""
+
+    block_k: int = 0
+
+
+class _Plane(NamedTuple):
+    """It has `entry_bytes` for each `span` values. A staged row has `words` of it, from word `at`."""
+
+    span: int
+    entry_bytes: int
+    at: int
+    words: int
+
+
+class _Stage:
+    """A pipeline stage's layout in shared memory. Both pitches put the rows of a warp's load in different banks."""
+
+    def __init__(self, encoding: Encoding, tiling: DeepTiling) -> None:
+        self.run = math.gcd(encoding.group, _MAX_RUN)
+        self.lane_quads = 2 if self.run >= CHUNK else 1
+        self.planes: dict[str, _Plane] = {}
+        at = tiling.block_k // CHUNK * encoding.low_bits
+        for name, span, entry_bytes in (
+            ("high", CHUNK, 4 * encoding.high_bits),
+            ("scales", encoding.scale_span, encoding.scale_bytes),
+            ("factors", encoding.group, encoding.factor_bytes),
+            ("zeros", encoding.group, int(encoding.has_zeros)),
+        ):
+            self.planes[name] = _Plane(span, entry_bytes, at, _staged_words(span, entry_bytes, tiling.block_k))
+            at += self.planes[name].words
+        self.row_words = at + (4 - at) % 8
+        self.x_pitch = tiling.block_k + 16 * self.lane_quads
+        self.nbytes = 4 * tiling.columns * self.row_words + 2 * tiling.tokens * self.x_pitch
+
+
+def _staged_words(span: int, entry_bytes: int, block_k: int) -> int:
+    if span % block_k == 0 or block_k % span == 0:
+        return ceil_div(ceil_div(block_k, span or block_k) * entry_bytes, 4)
+    # The stage may begin within a span, and that span's entry within a word.
+    return entry_bytes and ceil_div((block_k // span + 2) * entry_bytes + 3, 4)
+
+
+class QuantizedMma(GemmKernel):
+    name = "quantized_mma"
+
+    def why_not(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> str | None:
+        able = desc.encoding is not None and has_tensor_cores(desc, limits)
+        return None if able else "a quantised Weight and 16-bit x on a CUDA device from sm_80 on"
+
+    def tiling(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> Tiling:
+        """The widest tile that still gives every multiprocessor work. The narrower it is, the more warps divide K."""
+        assert desc.encoding is not None
+        tokens = fit(tokens_per_expert(desc, shape), (16, 32, 64) if desc.grouped else (2, 8, 16, 32, 64))
+        tiles_m = max(min(shape.rows, shape.experts), ceil_div(shape.rows, tokens))
+        columns = next((width for width in (128, 64) if tiles_m * shape.n >= 1.5 * width * limits.multiprocessors), 32)
+        threads = 256 if tokens <= 16 else 128
+        warp_k = 128 if tokens <= 8 or columns == threads else 64
+        tiling = DeepTiling(tokens, columns, threads, block_k=warp_k * threads // columns)
+        if 2 * _Stage(desc.encoding, tiling).nbytes > limits.shared_bytes:
+            tiling = replace(tiling, block_k=tiling.block_k // 2)
+        # Two blocks share a multiprocessor, if there are that many.
+        room = limits.shared_bytes // (2 if tiles_m * shape.n > columns * limits.multiprocessors else 1)
+        return replace(tiling, stages=max(2, min(_MAX_STAGES, room // _Stage(desc.encoding, tiling).nbytes)))
+
+    def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
+        assert desc.encoding is not None and isinstance(tiling, DeepTiling)
+        stage = _Stage(desc.encoding, tiling)
+        # The epilogue reuses the stages, for each warp's sums.
+        sums = tiling.threads // tiling.columns * tiling.tokens * (tiling.columns + _EPILOGUE_PADDING)
+        shared_bytes = max(tiling.stages * stage.nbytes, sums * F32.itemsize)
+        return self._kernel(desc, tiling, shared_bytes=shared_bytes, min_blocks=2, overlaps_previous=True, stage=stage)
