@@ -30,7 +30,7 @@ def random_blocks(name: str, shape: tuple[int, ...]) -> HostArray:
     else:
         scales = blocks[..., _SCALES_AT.get(name, 0) :][..., : known.encoding.scale_bytes].view(F16)
         scales[...] = rng.uniform(-0.002, 0.002, scales.shape)
-    return blocks.reshape(*shape[:-1], -1)
+    return blocks.reshape(*shape[:-1], blocks.shape[-2] * known.block_bytes)
 
 
 def random_weight(name: str, shape: tuple[int, ...], device: Device) -> Weight:
