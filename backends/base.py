@@ -42,6 +42,8 @@ class Limits:
     f16: bool = False
     subgroups: bool = False
     software: bool = False
+    # WGSL's dot product of four bytes is an instruction, and not emulated.
+    integer_dots: bool = False
     bindings: int = 1 << 30
     binding_bytes: int = 1 << 62
 

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 from prerequisites import missing
-from stand_in import never_reached, reached
+from stand_in import StandIn, never_reached, reached
 
+import baracuda as bc
 from baracuda.backends import Buffer, Limits
+from baracuda.conformance.cases.weights import random_weight
+from baracuda.quantized.gguf_blocks import FORMATS
 
 FLOOR = Limits("wgpu", multiprocessors=32, shared_bytes=16 << 10, threads=256, bindings=8, binding_bytes=128 << 20)
 TARGETS = {
@@ -41,6 +44,17 @@ def test_tint_accepts_every_kernel(tint, target):
     header = "enable subgroups;\n" if limits.subgroups else ""
     codes = [(f"{source.name} of {case}", header + source.text) for source, case in reached(limits).kernels.items()]
     errors = tint(codes, pipelines=limits.shared_bytes == FLOOR.shared_bytes)
+    assert not errors, "\n".join(errors)
+
+
+def test_tint_accepts_the_kernels_of_every_encoding(tint):
+    device = StandIn(FLOOR)
+    for name in [*FORMATS, "zeros_3_16", "zeros_8_0", "biases_2_64", "fp_8_128"]:
+        weight = random_weight(name, (8, 256), device)
+        kernels = ["packed_gemv", "tiled"] + ["int8_tiled"] * (name not in ("MXFP4", "fp_8_128"))
+        for kernel in kernels:
+            bc.dense.linear(device.empty((1, 256), "float16"), weight, activations="int8", kernel=kernel)
+    errors = tint([(source.name, source.text) for source in device.programs], pipelines=False)
     assert not errors, "\n".join(errors)
 
 

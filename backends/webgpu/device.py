@@ -98,6 +98,7 @@ class WebGpuDevice(Device):
             f16="shader-f16" in features,
             subgroups="subgroup" in features,
             software=_kind(adapter) == "CPU",
+            integer_dots=adapter.info["backend_type"] in ("Vulkan", "D3D12") and _kind(adapter) != "CPU",
             bindings=granted["max-storage-buffers-per-shader-stage"],
             # Kernels index elements with a u32, and the smallest element is a byte.
             binding_bytes=min(granted["max-storage-buffer-binding-size"], self._largest_buffer, 2**32 - 1) // 16 * 16,

@@ -80,6 +80,24 @@ def _experts(name: str, dtype: DType, size: tuple[int, ...], device: Device) -> 
         yield Comparison(f"kernel={kernel}", out.numpy(), exact, exact.astype(dtype))
 
 
+def _int8_experts(name: str, dtype: DType, size: tuple[int, ...], device: Device) -> Iterator[Comparison]:
+    """Each 32 values of x are a power of two times whole numbers up to 127, so rounding them loses nothing."""
+    (tokens, topk, experts, n, k), rng = size, np.random.default_rng(size)
+    weight, whole = random_weight(name, (experts, n, k), device), rng.integers(-127, 128, (tokens, k))
+    whole[:, ::32] = 127
+    x = (whole * 2.0 ** rng.integers(-8, -4, (tokens, k))[:, np.arange(k) // 32]).astype(dtype)
+    ids, kernel = (
+        rng.integers(-1, experts, (tokens, topk), np.int32),
+        "int8_tiled" if device.backend == "wgpu" else None,
+    )
+    exact = reference.moe_gemm(x, weight, ids)
+    plain = np.einsum("tsnk,tk->tsn", weight.numpy()[ids], x.astype(F32)) * (ids >= 0)[..., None]
+    out = moe_gemm(
+        device.array(x), weight, ids, out=poisoned(device, exact.shape, dtype), activations="int8", kernel=kernel
+    )
+    yield Comparison("out", out.numpy(), exact, plain.astype(dtype))
+
+
 def _embedding(name: str, dtype: DType, size: tuple[int, ...], device: Device) -> Iterator[Comparison]:
     blocks = random_weight(name, size, device), random_weight(name, (9, size[1]), device)
     ids = np.array([[size[0] + 8, 0, -1], [size[0], size[0] + 9, size[0] - 1]], np.int32)
@@ -110,11 +128,17 @@ _EXPERTS = [
     ("zeros_4_128", BF16, (100, 2, 3, 72, 640)),
     ("fp_8_128", F16, (13, 3, 7, 35, 200)),
 ]
+_INT8_EXPERTS = [("Q4_K", F16, (70, 2, 2, 72, 512)), ("zeros_6_16", BF16, (9, 2, 3, 35, 77))]
 # (V, D)
 _EMBEDDING = [("Q6_K", F32, (20, 512)), ("Q5_1", BF16, (20, 96)), ("zeros_3_16", F16, (20, 37))]
 
 CASES = [
     Case(f"weights/{run.__name__[1:]}-{name}-{SHORT_NAMES[dtype]}", partial(run, name, dtype, size))
-    for run, problems in [(_linear, _LINEAR), (_experts, _EXPERTS), (_embedding, _EMBEDDING)]
+    for run, problems in [
+        (_linear, _LINEAR),
+        (_experts, _EXPERTS),
+        (_int8_experts, _INT8_EXPERTS),
+        (_embedding, _EMBEDDING),
+    ]
     for name, dtype, size in problems
 ]

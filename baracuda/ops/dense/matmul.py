@@ -53,5 +53,5 @@ def linear(
     layout: Layout = "any" if target is not None and target.ndim == 2 and has_contiguous_rows(target) else "packed"
     result = call.output("out", out, shape, dtype, layout)
     x, weights = place_rows(call, "x", x), place_weights(call, "weight", matrices)
-    record(call, Gemm(x, weights, result, added.get("bias"), added.get("residual")), kernel)
+    record(call, Gemm(x, weights, result, added.get("bias"), added.get("residual"), activations=activations), kernel)
     return call.finish(result)

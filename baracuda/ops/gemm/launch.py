@@ -27,6 +27,7 @@ def record(call: Call, gemm: Gemm, forced: str | None) -> None:
     kernel, tiling = kernels.choose(desc, shape, call.limits, forced)
     if gemm.grouping is not None and gemm.grouping.pairs is None and kernel.needs_sorted_pairs:
         gemm = replace(gemm, grouping=sorted_grouping(call, gemm.grouping.expert_ids, shape.experts))
+    gemm = replace(gemm, x=kernel.prepare_x(call, gemm.x, desc))
     for first_expert, columns, weights in gemm.weights.split(call.limits.binding_bytes):
         count, n, _ = weights.shape
         built, blocks = kernels.build(kernel, desc, tiling), kernel.grid(desc, replace(shape, n=n), tiling, call.limits)

@@ -39,6 +39,8 @@ class GemmDesc:
     splits_words: bool = False
     # Of quantised weights, whose `weight` is u32. Their rows and those of x are then `aligned` together.
     encoding: Encoding | None = None
+    # The type to which x may be rounded, with quantised weights.
+    activations: str | None = None
     # WGSL only: a launch computes the blocks from `first_block` to before `end_block`.
     in_passes: bool = False
 
@@ -77,6 +79,7 @@ class Gemm:
     row_scales: Array | None = None
     grouping: Grouping | None = None
     rows_per_x: int = 1
+    activations: str | None = None
 
     @property
     def shape(self) -> GemmShape:
@@ -104,6 +107,7 @@ class Gemm:
             vector_epilogue=backend != "cuda" or _in_vectors(4, self.out, self.bias, self.residual),
             splits_words=backend == "wgpu" and self.out.dtype.itemsize == 2 and not _in_vectors(2, self.out),
             encoding=self.weights.encoding,
+            activations=self.weights.encoding and self.activations,
             in_passes=backend == "wgpu",
         )
 

@@ -63,7 +63,8 @@ def moe_gemm(
     else:
         inputs, rows_per_x = _pair_rows(call, x), 1
     weights = place_weights(call, "weights", weights)
-    record(call, Gemm(inputs, weights, result.strided((rows, n)), None, None, scales, grouping, rows_per_x), kernel)
+    flat = result.strided((rows, n))
+    record(call, Gemm(inputs, weights, flat, None, None, scales, grouping, rows_per_x, activations), kernel)
     return call.finish(result)
 
 

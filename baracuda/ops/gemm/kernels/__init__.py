@@ -7,6 +7,7 @@ from ....kernel import Kernel
 from ..spec import GemmDesc, GemmShape
 from .base import GemmKernel, Tiling
 from .gemv import Gemv
+from .int8_tiled import Int8Tiled
 from .mma import Mma
 from .packed_gemv import PackedGemv
 from .quantized_mma import QuantizedMma
@@ -14,7 +15,7 @@ from .tiled import Tiled
 from .wgmma import Wgmma
 
 # The first that can serve a problem and suits it is chosen.
-KERNELS: tuple[GemmKernel, ...] = (Gemv(), PackedGemv(), Wgmma(), Mma(), QuantizedMma(), Tiled())
+KERNELS: tuple[GemmKernel, ...] = (Gemv(), PackedGemv(), Wgmma(), Mma(), QuantizedMma(), Int8Tiled(), Tiled())
 
 
 def able(desc: GemmDesc, shape: GemmShape, limits: Limits) -> list[GemmKernel]:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....arithmetic import ceil_div
-from ....backends import Argument, Limits
+from ....backends import Argument, Array, Limits
 from ....dtypes import I32, U32, DType
 from ....kernel import Buffer, Kernel, Scalar
+from ...call import Call
 from ..spec import GemmDesc, GemmShape
 from ..weights import plane_arguments
 
@@ -51,6 +52,10 @@ class GemmKernel(ABC):
     @abstractmethod
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel: ...
 
+    def prepare_x(self, call: Call, x: Array, desc: GemmDesc) -> Array:
+        """x as the kernel reads it."""
+        return x
+
     def grid(self, desc: GemmDesc, shape: GemmShape, tiling: Tiling, limits: Limits) -> int:
         """A block for each work tile, under any routing."""
         tiles_m = ceil_div(shape.rows, tiling.tokens)
@@ -65,8 +70,8 @@ class GemmKernel(ABC):
     ) -> Kernel:
         """`x` and `weights` replace the plain buffers of those names."""
         arguments = [
-            x or _operand("x", desc.x, desc),
-            weights or _operand("weights", desc.weight, desc),
+            x or operand("x", desc.x, desc.aligned),
+            weights or operand("weights", desc.weight, desc.aligned),
             Buffer("out", desc.out, write=True, word="atomic<u32>" if desc.splits_words else None),
         ]
         optional = {"bias": desc.bias, "residual": desc.residual, "row_scales": desc.row_scales}
@@ -83,11 +88,11 @@ class GemmKernel(ABC):
         return Kernel(f"gemm/{self.name}", arguments, threads=tiling.threads, desc=desc, tiling=tiling, **options)
 
 
-def _operand(name: str, dtype: DType, desc: GemmDesc) -> Buffer:
+def operand(name: str, dtype: DType, aligned: bool) -> Buffer:
     """WGSL loads four aligned elements as one word."""
     if dtype == U32:
-        return Buffer(name, dtype, word="vec4<u32>" if desc.aligned else None)
-    return Buffer(name, dtype, word=("vec4<f32>" if dtype.itemsize == 4 else "vec2<u32>") if desc.aligned else None)
+        return Buffer(name, dtype, word="vec4<u32>" if aligned else None)
+    return Buffer(name, dtype, word=("vec4<f32>" if dtype.itemsize == 4 else "vec2<u32>") if aligned else None)
 
 
 def has_tensor_cores(desc: GemmDesc, limits: Limits) -> bool:
