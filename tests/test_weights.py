@@ -73,6 +73,20 @@ def test_codes_with_zeros_or_biases(bits, group, k, scale_type, rng):
     np.testing.assert_array_equal(values((codes - half).astype(np.int8)), (wide - half) * steps)
 
 
+def test_groups_whose_columns_are_not_neighbours(device, rng):
+    codes, scales = rng.integers(0, 16, (30, 100)), rng.random((30, 4), np.float32)
+    x, made = rng.normal(size=(1, 100)).astype(F32), []
+    for index in (rng.permutation(100) // 32, rng.permutation(100) // 32):
+        part = Weight.from_codes(codes, scales, bits=4, group_size=32, group_index=index)
+        made.append(Weight.concatenate([part, part], device))
+        wanted = np.tile(codes.astype(F32) * scales[:, index], (2, 1))
+        np.testing.assert_array_equal(made[-1].numpy(), wanted)
+        np.testing.assert_allclose(bc.dense.linear(device.array(x), made[-1]).numpy(), x @ wanted.T, atol=1e-4)
+    assert not made[0].can_join(made[1])
+    with pytest.raises(bc.InvalidInput, match="group_index"):
+        bc.dense.embedding([0], made[0])
+
+
 def test_fp8_by_tensor_row_and_block(rng):
     values, scales = (rng.normal(size=(2, 150, 200)) * 30).astype(E4M3), rng.random((2, 150, 2), np.float32)
     wide, by_row = values.astype(F32), scales[..., :1]
@@ -171,6 +185,7 @@ def int8(*shape):
         (lambda: Weight.from_codes(CODES * 16, 1.0, bits=4), "0 to 15, got 16"),
         (lambda: Weight.from_codes(CODES, 1.0, bits=4, zeros=17), "0 to 16, got 17"),
         (lambda: Weight.from_codes(CODES, ONES[:, 0], bits=4, group_size=16), r"scales of shape \(4, 4\)"),
+        (lambda: Weight.from_codes(CODES, 1.0, bits=4, group_size=32, group_index=CODES[0]), "each group 32 times"),
         (lambda: Weight.from_fp8((CODES * 255).view(E4M3), 1.0), "NaN"),
         (lambda: Weight.from_fp8(ONES.astype(E4M3), 1.0, block=128), "rows, columns"),
         (lambda: Weight.from_mxfp4(CODES, 255), "got 255"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import backends, dtypes
 from ..arithmetic import ceil_div
-from ..dtypes import E4M3, F32, F64, FLOATS, I8, INTEGERS, U8, DType, HostArray
+from ..dtypes import E4M3, F32, F64, FLOATS, I8, I32, INTEGERS, U8, DType, HostArray
 from ..errors import InvalidInput
 from . import gguf_blocks, rounding
 from .encoding import CHUNK, Encoding, Fields, count_groups
@@ -23,6 +23,8 @@ class Source(NamedTuple):
     shape: tuple[int, ...]
     encoding: Encoding
     fields: Callable[[Rows], Fields]
+    # The column that each stored one stands for, if they are not in turn.
+    order: HostArray | None = None
 
 
 def gguf(blocks: Any, format: Any) -> Source:
@@ -49,7 +51,7 @@ def rounded(array: Any, format: Any, group_size: Any) -> Source:
     return Source(format, values.shape, encoding, lambda rows: rounding.round_rows(values[rows], encoding))
 
 
-def integers(codes: Any, scales: Any, bits: Any, group_size: Any, zeros: Any, biases: Any) -> Source:
+def integers(codes: Any, scales: Any, bits: Any, group_size: Any, zeros: Any, biases: Any, group_index: Any) -> Source:
     op = "Weight.from_codes"
     if not _is_integer(bits) or bits not in _CODE_BITS:
         raise InvalidInput(f"{op}: expected bits to be one of {_CODE_BITS}, got {bits!r:.60}")
@@ -71,11 +73,14 @@ def integers(codes: Any, scales: Any, bits: Any, group_size: Any, zeros: Any, bi
         bits, group, scales.dtype if is_stored_type else F32, "int", zero, zeros is not None, biases is not None
     )
 
-    def fields(rows: Rows) -> Fields:
-        own_zeros = None if zeros is None else zeros[rows].astype(U8) + shift
-        return Fields(codes[rows].astype(U8) + shift, scales[rows], None if biases is None else biases[rows], own_zeros)
+    order = None if group_index is None else _order(op, group_index, codes.shape[-1], group)
 
-    return Source(f"int{bits}", codes.shape, encoding, fields)
+    def fields(rows: Rows) -> Fields:
+        own_codes = (codes[rows] if order is None else codes[rows].take(order, axis=1)).astype(U8) + shift
+        own_zeros = None if zeros is None else zeros[rows].astype(U8) + shift
+        return Fields(own_codes, scales[rows], None if biases is None else biases[rows], own_zeros)
+
+    return Source(f"int{bits}", codes.shape, encoding, fields, order)
 
 
 def fp8(values: Any, scales: Any, block: Any) -> Source:
@@ -141,6 +146,14 @@ def _broadcast(op: str, name: str, host: HostArray, shape: tuple[int, ...]) -> H
 def _check_range(op: str, name: str, host: HostArray, low: int, end: int) -> None:
     if host.size and not low <= (least := int(host.min())) <= (most := int(host.max())) < end:
         raise InvalidInput(f"{op}: expected {name} from {low} to {end - 1}, got {least if least < low else most}")
+
+
+def _order(op: str, group_index: Any, k: int, group: int) -> HostArray | None:
+    """The columns, sorted by their groups; None if they already are."""
+    index, in_turn = _host(op, "group_index", group_index, INTEGERS), np.arange(k) // (group or k)
+    if index.shape != (k,) or (np.sort(index) != in_turn).any():
+        raise InvalidInput(f"{op}: expected group_index [{k}] to name each group {group or k} times, got {index!r:.60}")
+    return None if (index == in_turn).all() else np.argsort(index, kind="stable").astype(I32)
 
 
 def _group(op: str, size: Any, k: int) -> int:

@@ -29,10 +29,11 @@ class Weight:
     It stands for exactly the values that its source defines. Make one with a class method.
     """
 
-    __slots__ = ("_encoding", "_format", "_k", "_words")
+    __slots__ = ("_encoding", "_format", "_k", "_order", "_words")
 
-    def __init__(self, words: Array, encoding: Encoding, k: int, format: str) -> None:
+    def __init__(self, words: Array, encoding: Encoding, k: int, format: str, order: HostArray | None = None) -> None:
         self._words, self._encoding, self._k, self._format = words, encoding, k, format
+        self._order = None if order is None else words.device.array(order)
 
     @classmethod
     def from_gguf(cls, blocks: Any, format: Any, device: Any = None) -> Weight:
@@ -61,13 +62,15 @@ class Weight:
         group_size: int | None = None,
         zeros: Any = None,
         biases: Any = None,
+        group_index: Any = None,
         device: Any = None,
     ) -> Weight:
         """`scales * (codes - zeros) + biases`, for integer codes of 2 to 6 or 8 bits, which are signed if int8.
 
         The others are `[..., N, groups]`, or one number. Without `group_size` a row is one group.
+        `group_index` `[K]` names each column's group, where a group's columns are not neighbours.
         """
-        return cls._pack(sources.integers(codes, scales, bits, group_size, zeros, biases), device)
+        return cls._pack(sources.integers(codes, scales, bits, group_size, zeros, biases, group_index), device)
 
     @classmethod
     def from_fp8(cls, values: Any, scales: Any, *, block: tuple[int, int] | None = None, device: Any = None) -> Weight:
@@ -86,18 +89,18 @@ class Weight:
             raise InvalidInput(f"Weight.concatenate: expected a list of Weights, got {weights!r:.60}")
         first = weights[0]
         if not all(map(first.can_join, weights)):
-            raise InvalidInput(f"Weight.concatenate: expected one format, group size, K and E, got {weights}")
+            raise InvalidInput(f"Weight.concatenate: expected one format, grouping, K and E, got {weights}")
         shape = (*first.shape[:-2], sum(weight.shape[-2] for weight in weights), first._words.shape[-1])
         words, start = backends.device(first.device if device is None else device).empty(shape, U32), 0
         for weight in weights:
             for rows in _batches(weight.shape, _BATCH_VALUES):
                 words[..., start : start + weight.shape[-2], :][rows].set(weight._words[rows])
             start += weight.shape[-2]
-        return cls(words, first._encoding, first._k, first._format)
+        return cls(words, first._encoding, first._k, first._format, first._host_order())
 
     def can_join(self, other: Weight) -> bool:
         """Whether the two are stored alike, and differ at most in N."""
-        if not isinstance(other, Weight):
+        if not isinstance(other, Weight) or not np.array_equal(self._host_order(), other._host_order()):
             return False
         return (self._encoding, self._k, self.shape[:-2]) == (other._encoding, other._k, other.shape[:-2])
 
@@ -120,16 +123,20 @@ class Weight:
 
     def numpy(self) -> HostArray:
         """The float32 values that it stands for."""
-        values = backends.HOST.empty(self.shape, F32).host
+        values, order = backends.HOST.empty(self.shape, F32).host, self._host_order()
+        columns = slice(None) if order is None else order
         for rows in _batches(self.shape, _BATCH_VALUES // 8):
-            values[rows] = self._encoding.decode(self._words[rows].numpy(), self._k)
+            values[rows][:, columns] = self._encoding.decode(self._words[rows].numpy(), self._k)
         return values
 
     def __repr__(self) -> str:
         return f"Weight(shape={self.shape}, format={self.format!r}, device={self.device.name!r})"
 
     def _call_arguments(self) -> tuple[Any, ...]:
-        return self._words, self._k, self._encoding.key
+        return self._words, self._k, self._encoding.key, self._order
+
+    def _host_order(self) -> HostArray | None:
+        return None if self._order is None else self._order.numpy()
 
     @classmethod
     def _pack(cls, source: Source, device: Any) -> Weight:
@@ -138,7 +145,7 @@ class Weight:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
             for rows in _batches(source.shape, _BATCH_VALUES):
                 words[rows].set(_packed(source, rows, pool))
-        return cls(words, source.encoding, k, source.format)
+        return cls(words, source.encoding, k, source.format, source.order)
 
 
 def _batches(shape: tuple[int, ...], values: int) -> Iterator[Rows]:

@@ -44,7 +44,9 @@ def random_weight(name: str, shape: tuple[int, ...], device: Device) -> Weight:
     if kind == "fp":
         return Weight.from_fp8((codes - (codes % 128 == 127)).view(E4M3), scales, block=(1, size), device=device)
     make = partial(Weight.from_codes, codes, bits=bits, group_size=size, device=device)
-    if kind == "zeros":
+    if kind == "shuffled":
+        make = partial(make, group_index=rng.permutation(shape[-1]) // group)
+    if kind != "biases":
         return make(scales.astype(BF16), zeros=rng.integers(0, 1 << bits, scales.shape))
     return make(scales, biases=biases)
 
@@ -118,14 +120,14 @@ _LINEAR = [
     ("Q5_K", F16, (70, 40, 1280)),
     ("Q6_K", F32, (1, 40, 1024)),
     ("MXFP4", BF16, (5, 40, 352)),
-    ("zeros_4_96", F16, (12, 35, 2701)),
+    ("shuffled_4_96", F16, (12, 35, 2701)),
     ("biases_8_64", F16, (2, 40, 200)),
     ("fp_8_0", BF16, (33, 40, 1000)),
 ]
 # (T, topk, E, N, K)
 _EXPERTS = [
     ("MXFP4", F16, (1, 4, 16, 40, 288)),
-    ("zeros_4_128", BF16, (100, 2, 3, 72, 640)),
+    ("shuffled_4_128", BF16, (100, 2, 3, 72, 640)),
     ("fp_8_128", F16, (13, 3, 7, 35, 200)),
 ]
 _INT8_EXPERTS = [("Q4_K", F16, (70, 2, 2, 72, 512)), ("zeros_6_16", BF16, (9, 2, 3, 35, 77))]

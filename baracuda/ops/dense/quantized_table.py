@@ -17,6 +17,8 @@ def look_up(call: Call, ids: Any, table: Sequence[Any], out: Any) -> Array:
     if not all(isinstance(block, Weight) and block.shape[1:] == table[0].shape[-1:] for block in table):
         raise call.error(f"expected a Weight [V, D], or blocks of one with the same D, got {table!r:.200}")
     blocks = [as_one_expert(view_weights(call, "table", block)) for block in table]
+    if any(block.order is not None for block in blocks):
+        raise call.error("expected a table whose groups are neighbouring columns, got one with a group_index")
     blocks = [block for block in blocks if block.shape[1]] or blocks[:1]
     vocabulary, width = sum(block.shape[1] for block in blocks), blocks[0].k
     ids = call.indices("ids", ids, 0, vocabulary)

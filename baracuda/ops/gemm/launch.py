@@ -9,12 +9,15 @@ from ..call import Call
 from ..overlap import apart_from
 from . import host, kernels
 from .grouping import sorted_grouping
+from .reordering import reordered
 from .spec import Gemm, GemmDesc, GemmShape
 from .watchdog import launch_in_passes
 
 
 def record(call: Call, gemm: Gemm, forced: str | None) -> None:
     """`forced` is the caller's `kernel=`."""
+    if gemm.weights.order is not None:
+        gemm = replace(gemm, x=reordered(call, gemm.x, gemm.weights.order))
     if call.on_cpu and forced is None:
         call.launches.append(partial(host.multiply, gemm))
         return

@@ -27,6 +27,8 @@ class Weights:
     data: Array
     encoding: Encoding | None = None
     k: int = 0
+    # The column of x that goes with each stored one, if they are not in turn.
+    order: Array | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,7 +86,7 @@ def array_of(weight: Any) -> Any:
 def view_weights(call: Call, name: str, weight: Any) -> Weights:
     """An op's argument where it lies, with whatever axes it has."""
     if isinstance(weight, Weight):
-        return Weights(call.view(name, weight._words), weight._encoding, weight.shape[-1])
+        return Weights(call.view(name, weight._words), weight._encoding, weight.shape[-1], weight._order)
     return Weights(call.floats(name, weight))
 
 
