@@ -100,9 +100,7 @@ class Weight:
 
     def can_join(self, other: Weight) -> bool:
         """Whether the two are stored alike, and differ at most in N."""
-        if not isinstance(other, Weight) or not np.array_equal(self._host_order(), other._host_order()):
-            return False
-        return (self._encoding, self._k, self.shape[:-2]) == (other._encoding, other._k, other.shape[:-2])
+        return isinstance(other, Weight) and self._storage() == other._storage()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -134,6 +132,10 @@ class Weight:
 
     def _call_arguments(self) -> tuple[Any, ...]:
         return self._words, self._k, self._encoding.key, self._order
+
+    def _storage(self) -> tuple[Any, ...]:
+        order = self._host_order()
+        return self._encoding, self._k, self.shape[:-2], None if order is None else order.tobytes()
 
     def _host_order(self) -> HostArray | None:
         return None if self._order is None else self._order.numpy()

@@ -17,6 +17,7 @@ from ...quantized.encoding import count_groups
 from ...quantized.gguf_blocks import FORMATS
 from ..checker import Case, Comparison, poisoned
 
+_Problem = tuple[str, DType, tuple[int, ...]]
 # Where a block has its f16 scales, if not at its start.
 _SCALES_AT = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
 
@@ -109,7 +110,7 @@ def _embedding(name: str, dtype: DType, size: tuple[int, ...], device: Device) -
 
 
 # (T, N, K)
-_LINEAR = [
+_LINEAR: list[_Problem] = [
     ("Q4_0", F16, (1, 72, 96)),
     ("Q4_1", F32, (70, 40, 160)),
     ("Q5_0", BF16, (3, 36, 576)),
@@ -125,14 +126,14 @@ _LINEAR = [
     ("fp_8_0", BF16, (33, 40, 1000)),
 ]
 # (T, topk, E, N, K)
-_EXPERTS = [
+_EXPERTS: list[_Problem] = [
     ("MXFP4", F16, (1, 4, 16, 40, 288)),
     ("shuffled_4_128", BF16, (100, 2, 3, 72, 640)),
     ("fp_8_128", F16, (13, 3, 7, 35, 200)),
 ]
-_INT8_EXPERTS = [("Q4_K", F16, (70, 2, 2, 72, 512)), ("zeros_6_16", BF16, (9, 2, 3, 35, 77))]
+_INT8_EXPERTS: list[_Problem] = [("Q4_K", F16, (70, 2, 2, 72, 512)), ("zeros_6_16", BF16, (9, 2, 3, 35, 77))]
 # (V, D)
-_EMBEDDING = [("Q6_K", F32, (20, 512)), ("Q5_1", BF16, (20, 96)), ("zeros_3_16", F16, (20, 37))]
+_EMBEDDING: list[_Problem] = [("Q6_K", F32, (20, 512)), ("Q5_1", BF16, (20, 96)), ("zeros_3_16", F16, (20, 37))]
 
 CASES = [
     Case(f"weights/{run.__name__[1:]}-{name}-{SHORT_NAMES[dtype]}", partial(run, name, dtype, size))

@@ -22,7 +22,7 @@ def moe_route(expert_ids: ArrayLike, num_experts: int) -> Routing:
 
 
 def moe_gemm(
-    x: ArrayLike, weights: ArrayLike, expert_ids: Any, topk_weights: ArrayLike | None = None, transposed: bool = False
+    x: ArrayLike, weights: Any, expert_ids: Any, topk_weights: ArrayLike | None = None, transposed: bool = False
 ) -> NDArray[np.float64]:
     """out[t, s] = weights[expert_ids[t, s]] @ x[t(, s)] * topk_weights[t, s]; zeros where there is no expert."""
     if isinstance(expert_ids, Routing):
