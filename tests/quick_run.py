@@ -19,6 +19,7 @@ ON_WGPU = [
 ALTOGETHER = [
     r"test_portability.py::test_(at|on|with)_",
     r"test_wgsl_attention.py::test_the_tiles_of_a_gpu",
+    r"test_wgsl_step.py::test_a_few_tokens",
     r"test_examples_run\[.*-wgpu\]",
 ]
 

@@ -13,6 +13,7 @@ from stand_in import StandIn, never_reached, reached
 import baracuda as bc
 from baracuda.backends import Buffer, Limits
 from baracuda.conformance.cases.weights import random_weight
+from baracuda.ops.dense import fused
 from baracuda.quantized.gguf_blocks import FORMATS
 
 FLOOR = Limits("wgpu", multiprocessors=32, shared_bytes=16 << 10, threads=256, bindings=8, binding_bytes=128 << 20)
@@ -47,13 +48,16 @@ def test_tint_accepts_every_kernel(tint, target):
     assert not errors, "\n".join(errors)
 
 
-def test_tint_accepts_the_kernels_of_every_encoding(tint):
+def test_tint_accepts_the_kernels_of_every_encoding_and_the_fused_ones(tint):
     device = StandIn(FLOOR)
     for name in [*FORMATS, "zeros_3_16", "zeros_8_0", "biases_2_64", "fp_8_128"]:
         weight = random_weight(name, (8, 256), device)
         kernels = ["packed_gemv", "tiled"] + ["int8_tiled"] * (name not in ("MXFP4", "fp_8_128"))
         for kernel in kernels:
             bc.dense.linear(device.empty((1, 256), "float16"), weight, activations="int8", kernel=kernel)
+    x, norm, out = (device.empty(shape, "float16") for shape in ((2, 256), 256, (2, 4)))
+    for matrix in (weight, device.empty((8, 256), "float16")):
+        fused.normed_linear(x, matrix, norm=norm, eps=1e-6, gated=True, out=out)
     errors = tint([(source.name, source.text) for source in device.programs], pipelines=False)
     assert not errors, "\n".join(errors)
 

@@ -8,6 +8,7 @@ from baracuda import dtypes
 
 from .inputs import StepInputs
 from .model import Model
+from .residual_stream import residual_stream
 
 # One plan for each `window_left` among the layers.
 Plans = dict[int | None, bc.AttentionPlan]
@@ -72,32 +73,27 @@ class ForwardPass:
     def run(self, plans: Plans, tokens: int, rows: int) -> bc.Array:
         """Compute the first `tokens` tokens of `inputs`; return f32 logits for the first `rows` of its rows."""
         model, cache, config = self.model, self.cache, self.model.config
-        eps, inner = config.norm_eps, config.intermediate_size
+        eps = config.norm_eps
         ids, positions, slots = (self.inputs.first(tokens, name) for name in ("tokens", "positions", "slots"))
         residual, normed, update, qkv, attended, gate_up, activated = (a[:tokens] for a in self._activations)
         heads, attended_heads = (a.reshape(tokens, -1, config.head_dim) for a in (qkv, attended))
         qk, v = heads[:, : -config.num_kv_heads], heads[:, -config.num_kv_heads :]
         q, k = qk[:, : config.num_heads], qk[:, config.num_heads :]
-        gate, up = gate_up[:, :inner], gate_up[:, inner:]
 
         bc.dense.embedding(ids, model.embedding, out=residual)
-        bc.dense.rms_norm(residual, model.layers[0].attention_norm, eps=eps, out=normed)
-        next_norms = [*(layer.attention_norm for layer in model.layers[1:]), model.final_norm]
-        for index, (layer, next_norm) in enumerate(zip(model.layers, next_norms, strict=True)):
-            layer.qkv(normed, qkv)
+        stream = residual_stream(residual, normed, update, eps)
+        for index, layer in enumerate(model.layers):
+            stream.project(layer.attention_norm, layer.qkv, qkv)
             if config.qk_norm:
                 bc.dense.rms_norm(q, layer.q_norm, eps=eps, out=q)
                 bc.dense.rms_norm(k, layer.k_norm, eps=eps, out=k)
             bc.dense.rope(qk, positions, self._rope_table, out=qk)
             cache.write(index, slots, k, v)
             self._attend(plans[config.windows[index]], index, q, attended_heads)
-            layer.output(attended, update)
-            bc.dense.rms_norm(update, layer.mlp_norm, eps=eps, residual=residual, out=normed)
-
-            layer.gate_up(normed, gate_up)
-            bc.dense.silu_gate(gate, up, out=activated)
-            layer.down(activated, update)
-            bc.dense.rms_norm(update, next_norm, eps=eps, residual=residual, out=normed)
+            stream.add(layer.output, attended)
+            stream.project_gated(layer.mlp_norm, layer.gate_up, gate_up, activated)
+            stream.add(layer.down, activated)
+        normed = stream.normed(model.final_norm)
 
         logits = self._logits[:rows]
         if rows:

@@ -1,7 +1,7 @@
 """A model's weights on a device, with the projections that share an input fused."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,11 +30,16 @@ class Linear:
     bias: bc.Array | None = None
 
     def __call__(self, x: bc.Array, out: bc.Array) -> None:
+        for block, bias, part in self.parts(out):
+            bc.dense.linear(x, block, bias=bias, out=part)
+
+    def parts(self, out: bc.Array) -> Iterator[tuple[bc.Array | bc.Weight, bc.Array | None, bc.Array]]:
+        """Each block, with its columns of the bias and of `out`."""
         first = 0
         for block in self.blocks:
-            columns = slice(first, first + len(block))
-            bc.dense.linear(x, block, bias=None if self.bias is None else self.bias[columns], out=out[:, columns])
-            first += len(block)
+            columns = slice(first, first + block.shape[0])
+            yield block, None if self.bias is None else self.bias[columns], out[:, columns]
+            first = columns.stop
 
 
 @dataclass(frozen=True)

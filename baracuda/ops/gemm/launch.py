@@ -74,6 +74,8 @@ def _launch_values(gemm: Gemm, columns: slice) -> dict[str, Any]:
     return dict(
         by_column,
         x=gemm.x,
+        norm=gemm.norm and gemm.norm.weight,
+        eps=gemm.norm and gemm.norm.eps,
         row_scales=gemm.row_scales,
         pairs=grouping and grouping.pairs,
         expert_ids=grouping and grouping.expert_ids,

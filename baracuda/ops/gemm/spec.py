@@ -43,6 +43,9 @@ class GemmDesc:
     activations: str | None = None
     # WGSL only: a launch computes the blocks from `first_block` to before `end_block`.
     in_passes: bool = False
+    # WGSL's GEMVs only: see `Gemm`.
+    norm: DType | None = None
+    gated: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,19 @@ class Grouping:
 
 
 @dataclass(frozen=True)
+class Norm:
+    """An RMSNorm, with a packed weight."""
+
+    weight: Array
+    eps: float
+
+
+@dataclass(frozen=True)
 class Gemm:
     """out[r] = row_scales[r] * weights[expert of r] @ x[r // rows_per_x] + bias + residual[r].
 
-    x is [rows / rows_per_x, K] and out is [rows, N]. Rows are contiguous.
+    x is [rows / rows_per_x, K] and out is [rows, N]. Rows are contiguous. WGSL's GEMVs can apply a `norm` to x
+    first; and if `gated`, out is [rows, N / 2], the SiLU of the product's first half times its second.
     """
 
     x: Array
@@ -80,6 +92,8 @@ class Gemm:
     grouping: Grouping | None = None
     rows_per_x: int = 1
     activations: str | None = None
+    norm: Norm | None = None
+    gated: bool = False
 
     @property
     def shape(self) -> GemmShape:
@@ -107,8 +121,10 @@ class Gemm:
             vector_epilogue=backend != "cuda" or _in_vectors(4, self.out, self.bias, self.residual),
             splits_words=backend == "wgpu" and self.out.dtype.itemsize == 2 and not _in_vectors(2, self.out),
             encoding=self.weights.encoding,
-            activations=self.weights.encoding and self.activations,
+            activations=None if self.weights.encoding is None else self.activations,
             in_passes=backend == "wgpu",
+            norm=None if self.norm is None else self.norm.weight.dtype,
+            gated=self.gated,
         )
 
 

@@ -65,6 +65,9 @@ class GemmKernel(ABC):
             tiles_m = tiles_m if limits.backend == "wgpu" else min(tiles_m, shape.rows)
         return tiles_m * ceil_div(shape.n, tiling.columns)
 
+    def _norm(self, dtype: DType, aligned: bool) -> Buffer:
+        return operand("norm", dtype, aligned)
+
     def _kernel(
         self, desc: GemmDesc, tiling: Tiling, x: Argument | None = None, weights: Argument | None = None, **options: Any
     ) -> Kernel:
@@ -79,6 +82,8 @@ class GemmKernel(ABC):
         if desc.grouped:
             arguments += [Buffer(name, I32) for name in ("pairs", "expert_ids", "offsets")]
             arguments += [Scalar(name) for name in ("experts", "first_expert", "end_expert", "sorted")]
+        if desc.norm is not None:
+            arguments += [self._norm(desc.norm, desc.aligned), Scalar("eps", "f32")]
         if desc.in_passes:
             arguments += [Scalar("first_block", "u32"), Scalar("end_block", "u32")]
         arguments += [Scalar(name) for name in ("rows", "n", "k", "rows_per_x")]

@@ -3,7 +3,7 @@
 import functools
 
 from ....arithmetic import ceil_div
-from ....backends import Array, Limits
+from ....backends import Argument, Array, Limits
 from ....dtypes import U32, DType
 from ....kernel import Buffer, Kernel, Scalar
 from ....quantized.encoding import CHUNK
@@ -22,7 +22,7 @@ _MIN_K = 4 * CHUNK
 @functools.cache
 def _rounding(dtype: DType, aligned: bool) -> Kernel:
     buffers = operand("x", dtype, aligned), Buffer("rounded", U32, write=True, word="vec4<u32>")
-    arguments = [*buffers, Scalar("rows", "u32"), Scalar("k"), Scalar("x_stride", "index")]
+    arguments: list[Argument] = [*buffers, Scalar("rows", "u32"), Scalar("k"), Scalar("x_stride", "index")]
     return Kernel("gemm/round_to_int8", arguments, threads=_ROUNDING_THREADS, dtype=dtype, aligned=aligned)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ....backends import Limits
+from ....dtypes import DType
 from ....kernel import Buffer, Kernel
 from ....quantized.encoding import CHUNK
 from ..spec import GemmDesc, GemmShape
@@ -24,14 +25,20 @@ class PackedGemv(Gemv):
         return None if limits.backend == "wgpu" and desc.encoding is not None else "quantised weights on wgpu"
 
     def tiling(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> Tiling:
-        tokens = 1 if desc.grouped else fit(shape.rows, (1, 2, 4))
         if limits.software:
-            # It compiles slowly, so a thread has few columns.
-            return TeamTiling(tokens, 8, threads=32, lanes=8)
+            # It compiles slowly, so a thread has the least work.
+            return TeamTiling(1, 16, threads=32, lanes=8)
+        tokens = 1 if desc.grouped else fit(shape.rows, (1, 2, 4))
         # The more columns a thread has, the fewer times x is loaded and widened.
         width, lanes = 8 if tokens == 1 else 4, fit(shape.k / CHUNK / 2, (8, 16, 32, 64))
         return TeamTiling(tokens, 64 // lanes * width, threads=64, lanes=lanes)
 
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
-        x = Buffer("x", desc.x, word="vec4<u32>" if desc.aligned else None)
-        return self._kernel(desc, tiling, x=x, stays_in_bounds=True)
+        return self._kernel(desc, tiling, x=_by_eights("x", desc.x, desc.aligned), stays_in_bounds=True)
+
+    def _norm(self, dtype: DType, aligned: bool) -> Buffer:
+        return _by_eights("norm", dtype, aligned)
+
+
+def _by_eights(name: str, dtype: DType, aligned: bool) -> Buffer:
+    return Buffer(name, dtype, word="vec4<u32>" if aligned else None)
