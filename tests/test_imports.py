@@ -15,7 +15,7 @@ LAYERS = [
     ("dtypes",),
     ("backends", "shaders", "expr"),
     ("layouts", "kernel"),
-    ("masks",),
+    ("masks", "quantized"),
     ("ops",),
     ("paged_kv", "reference"),
     ("",),
