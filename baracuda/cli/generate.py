@@ -12,6 +12,9 @@ from functools import partial
 from .. import backends
 from ..errors import InvalidInput
 from ..models import Checkpoint, Engine, Generation, Model, Sampling, Tokenizer
+from ..models.model import weight_bytes
+from ..models.placement import Placement, cache_bytes
+from ..models.progress import size_text
 from .model_options import add_model_options
 from .prompts import FORMATS, Prompt, read_prompt, read_prompts, source_name
 from .terminal import positive, progress_bar
@@ -55,13 +58,20 @@ def run(arguments: argparse.Namespace) -> int:
     encoded = {line: _encode(tokenizer, prompt, line, arguments) for line, prompt in prompts.items()}
     stop_tokens = checkpoint.stop_tokens
 
-    print(f"Loading {checkpoint.name} on {device.name}: {device.description}", file=sys.stderr)
-    model = Model.load(checkpoint, device=device, dtype=arguments.dtype)
-    context = model.config.context_length
+    placement = Placement.of(checkpoint, device, arguments.dtype, arguments.quantize)
+    context = checkpoint.config.context_length
     lengths = [min(len(ids) + arguments.max_tokens, context) for ids in encoded.values() if len(ids) < context] or [1]
+    cache_tokens = arguments.cache_tokens or _cache_tokens(lengths, arguments.batch_size)
+
+    print(f"Loading {checkpoint.name} on {device.name}: {device.description}", file=sys.stderr)
+    kv_dtype = placement.dtype if arguments.kv_dtype is None else arguments.kv_dtype
+    weights = size_text(weight_bytes(checkpoint, placement))
+    cache = size_text(cache_bytes(checkpoint.config, cache_tokens, kv_dtype))
+    print(f"It needs about {weights} for its weights and {cache} for a cache of {cache_tokens} tokens", file=sys.stderr)
+    model = Model.load(checkpoint, device=device, dtype=arguments.dtype, quantize=arguments.quantize)
     engine = Engine(
         model,
-        cache_tokens=arguments.cache_tokens or _cache_tokens(lengths, arguments.batch_size),
+        cache_tokens=cache_tokens,
         kv_dtype=arguments.kv_dtype,
         max_running=min(arguments.batch_size, len(lengths)),
     )

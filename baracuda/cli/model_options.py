@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from .. import dtypes
 from ..errors import InvalidInput
+from ..models.placement import QUANTIZED_BITS
 from .terminal import add_device_option, positive
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -13,7 +14,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--model", metavar="ID_OR_FOLDER", default=DEFAULT_MODEL, help="a Hugging Face model (default: %(default)s)"
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a Hugging Face id, a folder, a .gguf file or owner/repo:Q4_K_M (default: %(default)s)",
     )
     add_device_option(parser)
     parser.add_argument(
@@ -21,6 +24,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         type=_dtype_among(dtypes.FLOATS),
         help="float32, float16 or bfloat16 (default: the checkpoint's; on the cpu, float32)",
     )
+    parser.add_argument("--quantize", choices=QUANTIZED_BITS, help="round an ordinary checkpoint while loading it")
     parser.add_argument(
         "--kv-dtype",
         type=_dtype_among(dtypes.FLOATS + dtypes.QUANTIZED),

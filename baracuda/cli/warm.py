@@ -1,4 +1,4 @@
-"""Compile the kernels for a model's shapes ahead of its first request. No weights are downloaded."""
+"""Compile the kernels for a model's shapes ahead of its first request. Only quantised weights are downloaded."""
 
 import argparse
 import dataclasses
@@ -7,10 +7,10 @@ import time
 import numpy as np
 
 from .. import backends
-from ..backends import Array
 from ..errors import InvalidInput
 from ..models import Checkpoint, Engine, Model, Sampling
-from ..models.model import Shape, model_dtype, row_blocks
+from ..models.model import blank_model
+from ..models.placement import Placement
 from .model_options import add_model_options
 from .terminal import progress_bar
 
@@ -25,16 +25,12 @@ def run(arguments: argparse.Namespace) -> int:
     device = backends.device(arguments.device)
     if device.backend == "cpu":
         raise InvalidInput("warm: expected a CUDA or wgpu device, got cpu, which compiles nothing")
-    config = Checkpoint(arguments.model).config
-    dtype, start = model_dtype(config, device, arguments.dtype), time.perf_counter()
-
-    def zeros(shapes: dict[str, Shape]) -> tuple[Array, ...]:
-        row = next(iter(shapes.values()))[1:]
-        blocks = row_blocks((sum(shape[0] for shape in shapes.values()), *row), dtype, device)
-        return tuple(device.zeros((rows.stop - rows.start, *row), dtype) for rows in blocks)
-
-    # Layers differ only by their window, so one of each kind reaches every kernel.
-    model = Model(dataclasses.replace(config, windows=tuple(set(config.windows))), zeros)
+    checkpoint, start = Checkpoint(arguments.model), time.perf_counter()
+    config, placement = checkpoint.config, Placement.of(checkpoint, device, arguments.dtype, arguments.quantize)
+    if checkpoint._tensors.is_quantized:  # Each of its matrices may have a format of its own.
+        model = Model.load(checkpoint, device=device, dtype=arguments.dtype)
+    else:  # Layers differ only by their window, so one of each kind reaches every kernel.
+        model = blank_model(dataclasses.replace(config, windows=tuple(set(config.windows))), placement)
     engine = Engine(model, kv_dtype=arguments.kv_dtype, max_running=arguments.batch_size)
     longest = min(engine.scheduler.max_step_tokens, config.context_length - 2)
     batches = [(size, 1) for size in _sizes(engine.scheduler.max_running)] + [(1, n) for n in _sizes(longest)]

@@ -1,7 +1,7 @@
 """A checkpoint's chat templates, found and rendered as transformers' `apply_chat_template` does."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn
@@ -34,8 +34,8 @@ _RESULT_OPTIONS = {
 
 
 class ChatTemplates:
-    def __init__(self, files: ModelFiles, special_tokens: Mapping[str, str]) -> None:
-        self._files, self._special_tokens = files, special_tokens
+    def __init__(self, name: str, sources: Callable[[], dict[str, str]], special_tokens: Mapping[str, str]) -> None:
+        self._name, self._read_sources, self._special_tokens = name, sources, special_tokens
 
     def render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
         """The text of a conversation. By default the assistant's turn is opened after it."""
@@ -75,7 +75,7 @@ class ChatTemplates:
         try:
             return _compile(source).render({**variables, "messages": messages})
         except Exception as error:  # A template's expressions raise whatever Python does.
-            raise InvalidInput(f"model: the chat template of {self._files.name} failed: {error}") from error
+            raise InvalidInput(f"model: the chat template of {self._name} failed: {error}") from error
 
     def _source(self, choice: Any, has_tools: bool) -> str:
         """`choice` is the name of one of the checkpoint's templates, or a template's text."""
@@ -92,24 +92,26 @@ class ChatTemplates:
             return self._sources["default"]
         if self._sources:
             raise InvalidInput(
-                f"model: {self._files.name} has no default chat template; "
-                f"give chat_template= one of {sorted(self._sources)}"
+                f"model: {self._name} has no default chat template; give chat_template= one of {sorted(self._sources)}"
             )
-        raise InvalidInput(f"model: {self._files.name} has no chat template; give it plain text (--raw)")
+        raise InvalidInput(f"model: {self._name} has no chat template; give it plain text (--raw)")
 
     @cached_property
     def _sources(self) -> dict[str, str]:
-        """Template files take the place of the tokenizer config's entry. A processor's file is the last resort."""
-        files = self._files
-        file_names = {"default": "chat_template.jinja"} if files.has("chat_template.jinja") else {}
-        for path in files.folder.glob("additional_chat_templates/*.jinja"):
-            file_names[path.stem] = f"{path.parent.name}/{path.name}"
-        if file_names:
-            return {name: files.text(file_name) for name, file_name in file_names.items()}
-        for file_name in ("tokenizer_config.json", "chat_template.json"):
-            if entry := files.json(file_name).get("chat_template"):
-                return _named_sources(entry, file_name)
-        return {}
+        return self._read_sources()
+
+
+def template_sources(files: ModelFiles) -> dict[str, str]:
+    """Template files take the place of the tokenizer config's entry. A processor's file is the last resort."""
+    file_names = {"default": "chat_template.jinja"} if files.has("chat_template.jinja") else {}
+    for path in files.folder.glob("additional_chat_templates/*.jinja"):
+        file_names[path.stem] = f"{path.parent.name}/{path.name}"
+    if file_names:
+        return {name: files.text(file_name) for name, file_name in file_names.items()}
+    for file_name in ("tokenizer_config.json", "chat_template.json"):
+        if entry := files.json(file_name).get("chat_template"):
+            return _named_sources(entry, file_name)
+    return {}
 
 
 def _named_sources(entry: Any, file_name: str) -> dict[str, str]:

@@ -33,7 +33,6 @@ _FIXED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "rope_interleaved": (False,),
     "partial_rotary_factor": (1.0,),
-    "quantization_config": (None,),
     "dual_chunk_attention_config": (None,),
     "per_layer_config": (None, {}),
     "configuration_files": (None, []),

@@ -4,7 +4,8 @@ import importlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from http import HTTPStatus
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,11 +16,13 @@ from baracuda.errors import InvalidInput, Unsupported
 _NEEDED_FILES = ["config.json", "generation_config.json", "*.index.json", "tokenizer*.json", "chat_template.jinja"]
 _OPTIONAL_FILES = [
     "adapter_config.json",
+    "hf_quant_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
+DAMAGED = "it is cut short or damaged, so delete it and download it again"
 _LFS_POINTER = b"version https://git-lfs"
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -33,12 +36,11 @@ def models_extra(name: str) -> ModuleType:
 
 
 class ModelFiles:
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        name = os.fspath(model) if isinstance(model, os.PathLike) else model
-        if not isinstance(name, str) or not name:
-            raise InvalidInput(f"model: expected a hub id or a folder, got {model!r:.200}")
+    def __init__(self, name: str) -> None:
         if os.path.isfile(name):
-            raise InvalidInput(f"model: expected a hub id or a folder with config.json, got the file {name}")
+            raise InvalidInput(
+                f"model: expected a hub id, a GGUF file or a folder with config.json, got the file {name}"
+            )
         self.name = name
         self.is_local = os.path.isdir(name)
         self.folder = Path(name) if self.is_local else _snapshot(name)
@@ -61,6 +63,34 @@ class ModelFiles:
         with self.reading(file_name):
             return (self.folder / file_name).read_text(encoding="utf-8")
 
+    def names(self) -> list[str]:
+        """Every file, downloaded or not; but only the downloaded ones where the hub is out of reach."""
+        here = [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
+        if not self.is_local:
+            with suppress(InvalidInput) if here else nullcontext(), _hub_errors(self.name, f"cannot list {self.name}"):
+                return list(models_extra("huggingface_hub").list_repo_files(self.name, revision=self.folder.name))
+        return here
+
+    def peek(self, file_name: str, start: int, size: int) -> bytes:
+        """Up to `size` bytes of a file of weights. It is downloaded only from a server that cannot send a part."""
+        path = self.folder / file_name
+        if not self.is_local and not path.exists():
+            hub, utils = models_extra("huggingface_hub"), models_extra("huggingface_hub.utils")
+            with _hub_errors(self.name, f"cannot download {file_name} of {self.name}"):
+                url = hub.hf_hub_url(self.name, file_name, revision=self.folder.name)
+                headers = {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
+                options = {"follow_redirects": True, "timeout": hub.constants.HF_HUB_DOWNLOAD_TIMEOUT}
+                with hub.get_session().stream(
+                    "GET", url, headers=utils.build_hf_headers() | headers, **options
+                ) as reply:
+                    utils.hf_raise_for_status(reply)
+                    if reply.status_code == HTTPStatus.PARTIAL_CONTENT:
+                        return bytes(reply.read())
+            path = self.fetch(file_name)
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(size)
+
     def offers(self, file_name: str) -> bool:
         """Whether this file of weights can be had. It is downloaded if need be."""
         try:
@@ -82,6 +112,8 @@ class ModelFiles:
         """Name the file, the cause and the remedy when a library fails to parse it."""
         try:
             yield
+        except Unsupported:
+            raise
         except Exception as error:  # tokenizers raises nothing more specific
             reason = f"{error}; {remedy}"
             if _is_lfs_pointer(self.folder / file_name):
@@ -119,7 +151,7 @@ def _hub_errors(name: str, failure: str) -> Iterator[None]:
     except errors.RepositoryNotFoundError as error:
         raise InvalidInput(f"model: {failure}: check its spelling; if it is private, {_LOG_IN}") from error
     except errors.RemoteEntryNotFoundError as error:
-        raise InvalidInput(f"model: {failure}: it has no such file, and only safetensors weights are read") from error
+        raise InvalidInput(f"model: {failure}: it has no such file, and only safetensors and GGUF are read") from error
     except errors.HFValidationError as error:
         raise InvalidInput(f"model: {failure}: check its spelling; a hub id is owner/name") from error
     except Exception as error:  # The hub's client lets through the errors of httpx, of xet and of the disk.

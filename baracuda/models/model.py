@@ -3,22 +3,21 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 import baracuda as bc
-from baracuda import dtypes
 
 from .checkpoint import Checkpoint, as_checkpoint
 from .config import ModelConfig
-from .weights import Shape as Shape
+from .placement import Block, Placement, cache_bytes
+from .progress import loading_bar
+from .tensors import Shape, Tensor
 
 # Puts the named tensors on the device, one below the other, in as many blocks of rows as it needs.
-WeightSource = Callable[[dict[str, Shape]], tuple[bc.Array, ...]]
+WeightSource = Callable[[dict[str, Shape]], tuple[Block, ...]]
 
-# Blocks of a multiple of this many rows keep the columns that they produce aligned.
-_BLOCK_ROWS = 64
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -26,7 +25,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 class Linear:
     """`x @ weight.T + bias`, for a weight in blocks of rows."""
 
-    blocks: tuple[bc.Array, ...]
+    blocks: tuple[Block, ...]
     bias: bc.Array | None = None
 
     def __call__(self, x: bc.Array, out: bc.Array) -> None:
@@ -67,42 +66,74 @@ class Model:
         table = (config.vocab_size, config.hidden_size)
         self.embedding = weights({_EMBEDDING: table})
         self.layers = [_layer(config, weights, f"model.layers.{i}") for i in range(config.num_layers)]
-        (self.final_norm,) = weights({"model.norm.weight": (config.hidden_size,)})
+        self.final_norm = _vector(weights, {"model.norm.weight": (config.hidden_size,)})
         self.head = Linear(self.embedding if config.tied_embeddings else weights({_HEAD: table}))
         self.device, self.dtype = self.final_norm.device, self.final_norm.dtype
 
     @classmethod
-    def load(cls, model: Checkpoint | str | os.PathLike[str], *, device: Any = None, dtype: Any = None) -> "Model":
-        """Load a hub model or a folder. Weights and activations share `dtype`: see `model_dtype`."""
-        checkpoint, target = as_checkpoint(model), bc.device(device)
-        stored = model_dtype(checkpoint.config, target, dtype)
-        config, stored_names = _match_tensors(checkpoint)
+    def load(
+        cls,
+        model: Checkpoint | str | os.PathLike[str],
+        *,
+        device: Any = None,
+        dtype: Any = None,
+        quantize: str | None = None,
+    ) -> "Model":
+        """Load a hub model, a folder or GGUF. Activations and float weights share `dtype`.
 
-        def weights(shapes: dict[str, Shape]) -> tuple[bc.Array, ...]:
-            tensors = (checkpoint.tensor(stored_names.get(name, name), shape) for name, shape in shapes.items())
-            stacked = np.concatenate([tensor.astype(stored, copy=False) for tensor in tensors])
-            return tuple(target.array(stacked[rows]) for rows in row_blocks(stacked.shape, stored, target))
+        `quantize` rounds the layers' matrices of an ordinary checkpoint to "int4", "int8" or "fp8".
+        """
+        checkpoint = as_checkpoint(model)
+        placement = Placement.of(checkpoint, device, dtype, quantize)
+        config, tensors = _match_tensors(checkpoint)
+        checkpoint._tensors.download()
+        total = sum(placement.nbytes(name, tensor) for name, tensor in tensors.items())
+        with loading_bar(total, cache_bytes(config, 1, placement.dtype)) as advance:
 
-        return cls(config, weights)
+            def weights(shapes: dict[str, Shape]) -> tuple[Block, ...]:
+                blocks = placement.place({name: tensors[name] for name in shapes})
+                advance(sum(placement.nbytes(name, tensors[name]) for name in shapes))
+                return blocks
+
+            return cls(config, weights)
 
 
-def _match_tensors(checkpoint: Checkpoint) -> tuple[ModelConfig, dict[str, str]]:
-    """Check every tensor before one is uploaded. Returns the config that they bear out, and any other name for one.
+def blank_model(config: ModelConfig, placement: Placement) -> Model:
+    """Zeros, stored as those of an ordinary checkpoint would be."""
+    return Model(config, lambda shapes: placement.place({name: _zeros(shape) for name, shape in shapes.items()}))
+
+
+def weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:
+    """About what the weights will take. Only quantised safetensors must be downloaded to tell."""
+    if checkpoint._tensors.is_quantized:
+        tensors = _match_tensors(checkpoint)[1]
+    else:
+        tensors = {name: _zeros(shape) for name, shape in _tensor_shapes(checkpoint.config).items()}
+    return sum(placement.nbytes(name, tensor) for name, tensor in tensors.items())
+
+
+def _zeros(shape: Shape) -> Tensor:
+    return Tensor(shape, np.broadcast_to(np.float32(0), shape).__getitem__)
+
+
+def _match_tensors(checkpoint: Checkpoint) -> tuple[ModelConfig, dict[str, Tensor]]:
+    """Check every tensor before one is uploaded. Returns the config that they bear out, and those that it asks for.
 
     As in transformers, tied embeddings may be stored under either name, and two that differ are not tied.
     """
-    config, weights = checkpoint.config, checkpoint._weights
+    config, stored = checkpoint.config, checkpoint._tensors
     shapes = _tensor_shapes(config)
-    table, stored_names = shapes[_EMBEDDING], {}
-    if config.tied_embeddings and _HEAD in weights:
-        shapes[_HEAD] = table
-        if _EMBEDDING not in weights:
-            del shapes[_EMBEDDING]
-            stored_names[_EMBEDDING] = _HEAD
-        elif not np.array_equal(weights.read(_EMBEDDING, table), weights.read(_HEAD, table)):
-            config = replace(config, tied_embeddings=False)
-    weights.check_all(shapes)
-    return config, stored_names
+    if not (config.tied_embeddings and _HEAD in stored):
+        return config, stored.get_all(shapes)
+    shapes[_HEAD] = shapes[_EMBEDDING]
+    if _EMBEDDING not in stored:
+        del shapes[_EMBEDDING]
+    tensors = stored.get_all(shapes)
+    head = tensors.pop(_HEAD)
+    table = tensors.setdefault(_EMBEDDING, head)
+    if table is head or all(np.array_equal(table.floats(rows), head.floats(rows)) for rows in head.pieces()):
+        return config, tensors
+    return replace(config, tied_embeddings=False), tensors | {_HEAD: head}
 
 
 def _tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -118,20 +149,8 @@ def _tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
     return asked
 
 
-def model_dtype(config: ModelConfig, device: bc.Device, dtype: Any) -> dtypes.DType:
-    """`dtype`, or by default the checkpoint's; but float32 on the cpu, where NumPy would convert at each use."""
-    default = "float32" if device.backend == "cpu" else config.dtype
-    resolved = dtypes.resolve(default if dtype is None else dtype, "model")
-    if resolved not in dtypes.FLOATS:
-        raise bc.InvalidInput(f"model: expected dtype to be {dtypes.names(dtypes.FLOATS)}, got {resolved.name}")
-    return resolved
-
-
-def row_blocks(shape: Shape, dtype: dtypes.DType, device: bc.Device) -> list[slice]:
-    """Cut a tensor into blocks that each fit the device's binding limit."""
-    row_bytes = int(np.prod(shape[1:])) * dtype.itemsize
-    step = max(device.limits.binding_bytes // row_bytes // _BLOCK_ROWS, 1) * _BLOCK_ROWS
-    return [slice(first, min(first + step, shape[0])) for first in range(0, shape[0], step)]
+def _vector(weights: WeightSource, shapes: dict[str, Shape]) -> bc.Array:
+    return cast(bc.Array, weights(shapes)[0])
 
 
 def _layer(config: ModelConfig, weights: WeightSource, prefix: str) -> Layer:
@@ -139,13 +158,13 @@ def _layer(config: ModelConfig, weights: WeightSource, prefix: str) -> Layer:
     queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
 
     def norm(name: str, width: int) -> bc.Array:
-        return weights({f"{prefix}.{name}.weight": (width,)})[0]
+        return _vector(weights, {f"{prefix}.{name}.weight": (width,)})
 
     def linear(module: str, inputs: int, has_bias: bool, **outputs: int) -> Linear:
         blocks = weights({f"{prefix}.{module}.{name}.weight": (n, inputs) for name, n in outputs.items()})
         if not has_bias:
             return Linear(blocks)
-        return Linear(blocks, *weights({f"{prefix}.{module}.{name}.bias": (n,) for name, n in outputs.items()}))
+        return Linear(blocks, _vector(weights, {f"{prefix}.{module}.{name}.bias": (n,) for name, n in outputs.items()}))
 
     return Layer(
         attention_norm=norm("input_layernorm", hidden),

@@ -1,4 +1,4 @@
-"""A checkpoint's `tokenizer.json`, with what transformers adds to it from the files beside it."""
+"""A checkpoint's tokens; here from `tokenizer.json`, with what transformers adds to it from the files beside it."""
 
 import json
 from functools import cached_property
@@ -21,6 +21,24 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 class Vocabulary:
     """`backend` is a `tokenizers.Tokenizer`. `special_tokens` maps names such as `bos_token` to their text."""
 
+    def __init__(self, backend: Any, special_tokens: dict[str, str]) -> None:
+        self.backend, self.special_tokens = backend, special_tokens
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            return self._encode(text, add_special_tokens)
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise InvalidInput(f"prompt: expected Unicode text that the tokenizer covers, got {text!r:.200}") from error
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+
+class JsonVocabulary(Vocabulary):
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
         self._tokenizers = models_extra("tokenizers")
@@ -55,16 +73,6 @@ class Vocabulary:
             self.special_tokens = self._add_tokens(defaults | named, unnamed, added, config)
             self.backend.encode_special_tokens = bool(config.get("split_special_tokens"))
 
-    @cached_property
-    def special_ids(self) -> frozenset[int]:
-        return frozenset(id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special)
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
-        except Exception as error:  # tokenizers raises nothing more specific
-            raise InvalidInput(f"prompt: expected Unicode text that the tokenizer covers, got {text!r:.200}") from error
-
     def _tokenizer_class(self, config: dict[str, Any]) -> str:
         """The class that AutoTokenizer picks. For some model types it overrules the checkpoint."""
         model = self._files.json("config.json")
@@ -77,15 +85,12 @@ class Vocabulary:
 
     def _set_prefix_space(self, config: dict[str, Any]) -> None:
         """SentencePiece's space goes before the text, and with `legacy` also after each special token."""
-        decoders = self._tokenizers.decoders
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         scheme = "never"
         if config.get("add_prefix_space") in (None, True):
             scheme = "always" if config.get("legacy") else "first"
-            steps.append(decoders.Strip(" ", left=1))
         self.backend.normalizer = None
         self.backend.pre_tokenizer = self._tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
-        self.backend.decoder = decoders.Sequence(steps)
+        self.backend.decoder = sentencepiece_decoder(strips_space=scheme != "never")
 
     def _use_gpt2_splitting(self, config: dict[str, Any]) -> None:
         """transformers splits by GPT-2's pattern alone. A file that has a pattern of its own keeps it here."""
@@ -119,6 +124,12 @@ class Vocabulary:
             return self._tokenizers.AddedToken(token, **flags)
         stored = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
         return self._tokenizers.AddedToken(token["content"], **stored | flags)
+
+
+def sentencepiece_decoder(strips_space: bool) -> Any:
+    decoders = models_extra("tokenizers").decoders
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if strips_space else steps)
 
 
 def _special_tokens(*files: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:

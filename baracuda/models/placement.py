@@ -1,0 +1,97 @@
+"""Putting a checkpoint's tensors on a device a piece at a time, and the memory that they take there."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, cast
+
+import baracuda as bc
+from baracuda import dtypes
+
+from .checkpoint import Checkpoint
+from .config import ModelConfig
+from .tensors import Tensor, aligned_rows, cut_rows
+
+Block = bc.Array | bc.Weight
+
+# What `quantize=` takes, with about the bits of a value.
+QUANTIZED_BITS = {"int4": 4.25, "int8": 8.0, "fp8": 8.0}
+# The pieces of a quantised block wait on the host until it is whole.
+_MAX_QUANTIZED_BYTES = 1 << 29
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a model's weights go, the type of its floats, and the format to which its layers are rounded, if any."""
+
+    device: bc.Device
+    dtype: dtypes.DType
+    quantize: str | None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, device: Any, dtype: Any, quantize: Any) -> "Placement":
+        """By default the checkpoint's dtype; but float32 on the cpu, where NumPy would convert at each use."""
+        target = bc.device(device)
+        default = "float32" if target.backend == "cpu" else checkpoint.config.dtype
+        resolved = dtypes.resolve(default if dtype is None else dtype, "model")
+        if resolved not in dtypes.FLOATS:
+            raise bc.InvalidInput(f"model: expected dtype to be {dtypes.names(dtypes.FLOATS)}, got {resolved.name}")
+        if quantize is not None:
+            if not isinstance(quantize, str) or quantize not in QUANTIZED_BITS:
+                raise bc.InvalidInput(f"model: expected quantize to be int4, int8 or fp8, got {quantize!r:.80}")
+            if checkpoint._tensors.is_quantized:
+                raise bc.InvalidInput(f"model: expected no quantize, as {checkpoint.name} is quantised already")
+        return cls(target, resolved, quantize)
+
+    def nbytes(self, name: str, tensor: Tensor) -> int:
+        bits = self._rounded(name, tensor).bits or 8 * self.dtype.itemsize
+        return round(math.prod(tensor.shape) * bits / 8)
+
+    def place(self, tensors: Mapping[str, Tensor]) -> tuple[Block, ...]:
+        """The tensors, one below the other. A block ends at the binding limit, and where the format changes."""
+        blocks: list[Block] = []
+        rounded = (self._rounded(name, tensor) for name, tensor in tensors.items())
+        for is_float, run in groupby(rounded, key=lambda tensor: tensor.bits is None):
+            blocks += (self._float_blocks if is_float else self._quantized_blocks)(list(run))
+        return tuple(blocks)
+
+    def _rounded(self, name: str, tensor: Tensor) -> Tensor:
+        """The embedding and the head lose most by rounding, so they stay as they are."""
+        format = self.quantize
+        if format is None or len(tensor.shape) != 2 or not name.startswith("model.layers."):
+            return tensor
+        bits = QUANTIZED_BITS[format]
+        return Tensor(tensor.shape, lambda rows: bc.Weight.quantize(tensor.floats(rows), format, "cpu"), bits)
+
+    def _float_blocks(self, tensors: list[Tensor]) -> list[bc.Array]:
+        row = tensors[0].shape[1:]
+        step = aligned_rows(self.device.limits.binding_bytes // (math.prod(row) * self.dtype.itemsize))
+        spans = cut_rows(sum(tensor.shape[0] for tensor in tensors), step)
+        blocks = [self.device.empty((span.stop - span.start, *row), self.dtype) for span in spans]
+        done = 0
+        for tensor in tensors:
+            for rows in tensor.pieces():
+                values = tensor.floats(rows).astype(self.dtype, copy=False)
+                while len(values):
+                    target = blocks[done // step][done % step :][: len(values)]
+                    target.set(values[: len(target)])
+                    values, done = values[len(target) :], done + len(target)
+        return blocks
+
+    def _quantized_blocks(self, tensors: list[Tensor]) -> Iterator[bc.Weight]:
+        limit = min(self.device.limits.binding_bytes, _MAX_QUANTIZED_BYTES)
+        pieces: list[bc.Weight] = []
+        for tensor in tensors:
+            # No format takes two bytes a value, so such a piece fits a block.
+            for rows in tensor.pieces(limit // (2 * tensor.shape[1])):
+                piece = cast(bc.Weight, tensor.read(rows))
+                if pieces and (not piece.can_join(pieces[0]) or sum(p.nbytes for p in pieces) + piece.nbytes > limit):
+                    yield bc.Weight.concatenate(pieces, self.device)
+                    pieces = []
+                pieces.append(piece)
+        yield bc.Weight.concatenate(pieces, self.device)
+
+
+def cache_bytes(config: ModelConfig, tokens: int, kv_dtype: dtypes.DType) -> int:
+    return 2 * config.num_layers * config.num_kv_heads * config.head_dim * kv_dtype.itemsize * tokens

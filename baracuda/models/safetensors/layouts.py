@@ -1,0 +1,240 @@
+"""How each library stores a quantised matrix [N, K]. A layout gives None for a module that was left in floats."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import baracuda as bc
+from baracuda.arithmetic import ceil_div
+
+from ..tensors import Shape, Tensor, check_shape
+from .shards import FLOAT_TYPES, Stored
+
+# The rows and columns that share a scale; -1 is all of them.
+Span = tuple[int, int]
+TENSOR: Span = (-1, -1)
+CHANNEL: Span = (1, -1)
+
+_WORDS = ("I32", "U32")
+# Where AWQ keeps each of eight neighbouring rows in their word.
+_AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
+
+
+class Module:
+    """The stored tensors of one matrix. `used` collects those that a layout has taken."""
+
+    def __init__(self, stored: Mapping[str, Stored], name: str, shape: Shape) -> None:
+        self._stored, self.name, self.shape = stored, name, shape
+        self.used: set[str] = set()
+
+    def get(self, part: str) -> Stored | None:
+        return self._stored.get(f"{self.name}.{part}")
+
+    def type(self, part: str) -> str | None:
+        stored = self.get(part)
+        return stored.type if stored else None
+
+    def take(self, part: str, types: Collection[str], *shapes: Shape) -> Stored:
+        """It must have one of these types and one of these shapes."""
+        name, stored = f"{self.name}.{part}", self.get(part)
+        if stored is None:
+            raise bc.InvalidInput(f"model: expected a tensor named {name}")
+        if stored.type not in types:
+            raise bc.Unsupported(f"model: expected {name} to be one of {', '.join(types)}, got {stored.type}")
+        if stored.shape not in shapes:
+            check_shape(name, shapes[0], stored.shape)
+        self.used.add(name)
+        return stored
+
+    def grid(self, span: Span) -> tuple[int, int]:
+        height, width = (1 if step == -1 else ceil_div(n, step) for n, step in zip(self.shape, span, strict=True))
+        return height, width
+
+    def tensor(self, read: Callable[[slice], bc.Weight], *parts: Stored | None) -> Tensor:
+        nbytes = sum(part.map().nbytes for part in parts if part)
+        return Tensor(self.shape, read, 8 * nbytes / math.prod(self.shape))
+
+
+Layout = Callable[[Module], Tensor | None]
+
+
+def awq(module: Module, group: int) -> Tensor | None:
+    """Transposed, with eight rows to a word."""
+    if module.get("qweight") is None:
+        return None
+    (n, k), groups = module.shape, module.grid((1, group))[1]
+    codes, zeros = module.take("qweight", _WORDS, (k, n // 8)), module.take("qzeros", _WORDS, (groups, n // 8))
+    scales = module.take("scales", FLOAT_TYPES, (groups, n))
+
+    def read(rows: slice) -> bc.Weight:
+        def unpacked(stored: Stored) -> NDArray[np.uint8]:
+            words = stored.map()[:, rows.start // 8 : ceil_div(rows.stop, 8)]
+            places = np.arange(rows.stop - rows.start) + rows.start % 8
+            return _unpack(words, 4).T[places // 8 * 8 + _AWQ_PLACES[places % 8]]
+
+        own_scales = scales.map().T[rows]
+        return bc.Weight.from_codes(
+            unpacked(codes), own_scales, bits=4, group_size=group, zeros=unpacked(zeros), device="cpu"
+        )
+
+    return module.tensor(read, codes, zeros, scales)
+
+
+def gptq(module: Module, bits: int, group: int, zero_offset: int) -> Tensor | None:
+    """Transposed, with the codes packed along K and the zeros along N. The first version stores each zero less one."""
+    if module.get("qweight") is None:
+        return None
+    (n, k), groups = module.shape, module.grid((1, group))[1]
+    codes = module.take("qweight", _WORDS, (_words(k, bits), n))
+    zeros = module.take("qzeros", _WORDS, (groups, _words(n, bits)))
+    scales = module.take("scales", FLOAT_TYPES, (groups, n))
+    _check_order(module, "g_idx", group)
+
+    def read(rows: slice) -> bc.Weight:
+        own_codes = _unpack(codes.map().T[rows], bits)[:, :k]
+        own_zeros = (_unpack(zeros.map(), bits).T[rows] + zero_offset) & ((1 << bits) - 1)
+        return bc.Weight.from_codes(
+            own_codes, scales.map().T[rows], bits=bits, group_size=group, zeros=own_zeros, device="cpu"
+        )
+
+    return module.tensor(read, codes, zeros, scales)
+
+
+def fp8(module: Module, spans: Sequence[Span]) -> Tensor | None:
+    """`weight_scale_inv` multiplies the values too, whatever its name says."""
+    if module.type("weight") in (None, *FLOAT_TYPES):
+        return None
+    values = module.take("weight", ["F8_E4M3"], module.shape)
+    scales = _Scales.of(module, "weight_scale_inv" if module.get("weight_scale_inv") else "weight_scale", spans)
+
+    def read(rows: slice) -> bc.Weight:
+        own_scales = scales.for_rows(scales.stored.map(), rows)
+        return bc.Weight.from_fp8(values.map()[rows], own_scales, block=(1, scales.span[1]), device="cpu")
+
+    return module.tensor(read, values, scales.stored)
+
+
+def compressed_tensors(module: Module, widths: Sequence[int], spans: Sequence[Span], symmetric: bool) -> Tensor | None:
+    """Its config may give a scheme for each of several groups of modules; the stored types and shapes tell which."""
+    (n, k), packed = module.shape, module.get("weight_packed")
+    if packed is not None and packed.type == "U8":
+        return _mxfp4(module, module.take("weight_packed", ["U8"], (n, k // 2)), "weight_scale")
+    if packed is None and module.type("weight") != "I8":
+        return fp8(module, spans)
+    if packed is None:
+        codes, bits = module.take("weight", ["I8"], module.shape), 8
+    else:
+        by_shape: dict[Shape, int] = {(n, _words(k, bits)): bits for bits in widths or [4]}
+        codes = module.take("weight_packed", _WORDS, *by_shape)
+        bits = by_shape[codes.shape]
+    scales, zeros = _Scales.of(module, "weight_scale", spans), None
+    _check_order(module, "weight_g_idx", scales.span[1])
+    if module.type("weight_zero_point") == "I32":
+        zeros = module.take("weight_zero_point", _WORDS, (_words(scales.grid[0], bits), scales.grid[1]))
+    elif module.get("weight_zero_point") or not symmetric:
+        zeros = module.take("weight_zero_point", ["I8"], scales.stored.shape)
+    # Codes and zeros are signed, and packed ones are stored from zero up.
+    middle = 1 << bits - 1
+
+    def read(rows: slice) -> bc.Weight:
+        own_codes = codes.map()[rows].view(np.uint8) ^ middle if packed is None else _unpack(codes.map()[rows], bits)
+        own_zeros: Any = middle
+        if zeros is not None and zeros.type == "I8":
+            own_zeros = scales.for_rows(zeros.map(), rows).astype(np.int32) + middle
+        elif zeros is not None:
+            own_zeros = scales.for_rows(_unpack(zeros.map().T, bits).T[: scales.grid[0]], rows)
+        own_scales = scales.for_rows(scales.stored.map(), rows)
+        return bc.Weight.from_codes(
+            own_codes[:, :k], own_scales, bits=bits, group_size=scales.span[1], zeros=own_zeros, device="cpu"
+        )
+
+    return module.tensor(read, codes, scales.stored, zeros)
+
+
+class MLXMode(NamedTuple):
+    name: str
+    bits: int
+    group: int
+
+
+def mlx(module: Module, default: MLXMode, modes: Mapping[str, MLXMode]) -> Tensor | None:
+    if module.get("scales") is None:
+        return None
+    (n, k), (name, bits, group) = module.shape, modes.get(module.name, default)
+    codes = module.take("weight", _WORDS, (n, _words(k, bits)))
+    if name == "mxfp4":
+        return _mxfp4(module, codes, "scales")
+    scales, biases = (module.take(part, FLOAT_TYPES, module.grid((1, group))) for part in ("scales", "biases"))
+
+    def read(rows: slice) -> bc.Weight:
+        own_codes = _unpack(codes.map()[rows], bits)[:, :k]
+        return bc.Weight.from_codes(
+            own_codes, scales.map()[rows], bits=bits, group_size=group, biases=biases.map()[rows], device="cpu"
+        )
+
+    return module.tensor(read, codes, scales, biases)
+
+
+def _mxfp4(module: Module, codes: Stored, scales_part: str) -> Tensor:
+    exponents = module.take(scales_part, ["U8"], module.grid((1, 32)))
+
+    def read(rows: slice) -> bc.Weight:
+        own_codes = _unpack(codes.map()[rows], 4)[:, : module.shape[1]]
+        return bc.Weight.from_mxfp4(own_codes, exponents.map()[rows], device="cpu")
+
+    return module.tensor(read, codes, exponents)
+
+
+class _Scales(NamedTuple):
+    stored: Stored
+    span: Span
+    grid: tuple[int, int]
+
+    @classmethod
+    def of(cls, module: Module, part: str, spans: Sequence[Span]) -> "_Scales":
+        """The first of `spans` that explains their shape. Libraries leave out axes of one."""
+        span_of: dict[Shape, Span] = {}
+        for span in spans:
+            grid = module.grid(span)
+            for shape in (grid, *([grid[:1]] if span[1] == -1 else []), *([()] if span == TENSOR else [])):
+                span_of.setdefault(shape, span)
+        stored = module.take(part, FLOAT_TYPES, *span_of)
+        return cls(stored, span_of[stored.shape], module.grid(span_of[stored.shape]))
+
+    def for_rows(self, values: NDArray[Any], rows: slice) -> NDArray[Any]:
+        """[rows, groups], from values that are laid out as the scales are."""
+        index = np.arange(rows.start, rows.stop)
+        own: NDArray[Any] = values.reshape(self.grid)[0 * index if self.span[0] == -1 else index // self.span[0]]
+        return own
+
+
+def _check_order(module: Module, part: str, group: int) -> None:
+    """The group of each column, if it is stored, is the one that its place gives; or -1, for not set."""
+    if module.get(part) is not None:
+        k = module.shape[1]
+        groups = module.take(part, ["I32"], (k,)).map()
+        if (groups != np.arange(k) // (k if group == -1 else group)).any() and (groups != -1).any():
+            raise bc.Unsupported(f"model: {module.name}.{part} reorders the columns, and activation order is not read")
+
+
+def _words(count: int, bits: int) -> int:
+    return ceil_div(count * bits, 32)
+
+
+def _unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
+    """Each row is one stream of codes, from the lowest bit of its first word up."""
+    raw = np.ascontiguousarray(words).view(np.uint8)
+    # So many bytes hold a whole number of codes.
+    width = math.lcm(bits, 8) // 8
+    raw = np.pad(raw, ((0, 0), (0, -raw.shape[1] % width))).reshape(len(raw), -1, width)
+    codes = np.empty((*raw.shape[:2], 8 * width // bits), np.uint8)
+    for index in range(codes.shape[2]):
+        byte, shift = divmod(index * bits, 8)
+        code = raw[..., byte] >> shift
+        if shift + bits > 8:
+            code |= raw[..., byte + 1] << 8 - shift
+        codes[..., index] = code & (1 << bits) - 1
+    return codes.reshape(len(raw), -1)
