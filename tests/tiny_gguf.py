@@ -40,7 +40,8 @@ def write_gguf(folder, name="model.gguf", metadata=(), types=lambda _: "F32", ex
     writer = gguf.GGUFWriter(folder / name, values.pop("general.architecture", family), **writer_options)
     for key, value in values.items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config["num_hidden_layers"])
     for key, tensor in list(tensors.items()):
         stored_name = names.get_name(key, (".weight", ".bias"))
