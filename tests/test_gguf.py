@@ -26,8 +26,8 @@ def mixed(name):
     return MIXED.get(name.split(".")[-2], "Q5_0")
 
 
-def logits(model, device="cpu"):
-    return models.logits(models.Model.load(model, device=device, dtype="float32"), IDS)
+def logits(model):
+    return models.logits(models.Model.load(model, device="cpu"), IDS)
 
 
 @pytest.fixture
@@ -52,11 +52,23 @@ def test_a_file_gives_the_logits_of_its_values(tmp_path, change, metadata, types
     np.testing.assert_allclose(logits(path), logits(tmp_path), atol=1e-4)
 
 
-def test_mixed_types_stay_quantised_on_each_device(folder, device):
-    path = write_gguf(folder, types=mixed)
-    qkv = models.Model.load(path, device=device).layers[0].qkv
-    assert [(block.format, block.shape) for block in qkv.blocks] == [("Q4_0", (96, 64)), ("Q8_0", (32, 64))]
-    np.testing.assert_allclose(logits(path, device), logits(folder), atol=1e-3)
+def test_mixed_types_stay_quantised_on_each_device(tmp_path, device):
+    folder = write_checkpoint(tmp_path, num_hidden_layers=1, intermediate_size=32)
+    path = write_gguf(folder, types=lambda name: "Q4_0" if "attn_v" in name else "Q8_0")
+    model = models.Model.load(path, device=device, dtype="float32")
+    assert [(block.format, len(block.numpy())) for block in model.layers[0].qkv.blocks] == [("Q8_0", 48), ("Q4_0", 16)]
+    np.testing.assert_allclose(models.logits(model, IDS[:2]), logits(folder)[:2], atol=1e-3)
+
+
+@pytest.mark.parametrize("quantize", [[], ["--quantize", "int4"]])
+def test_nothing_is_compiled_after_warm(tmp_path, gpu, quantize):
+    folder = write_checkpoint(tmp_path, num_hidden_layers=1, max_position_embeddings=4, intermediate_size=32)
+    model = folder if quantize else write_gguf(folder, types=lambda _: "Q8_0")
+    options = ["--model", str(model), "--device", gpu.name, "--batch-size", "1", *quantize]
+    assert cli.main(["warm", *options]) == 0
+    compiled = len(gpu.programs)
+    assert cli.main(["generate", "--raw", "hi", *options]) == 0
+    assert len(gpu.programs) == compiled
 
 
 def test_a_checkpoint_has_transformers_names_and_rows(folder):

@@ -155,8 +155,8 @@ def write_pair(folder, config, store, changes=()):
     return packed, write_files(plain, {"model.safetensors": save(floats)})
 
 
-def logits(model, device="cpu", **options):
-    return models.logits(models.Model.load(model, device=device, **options), IDS)
+def logits(model):
+    return models.logits(models.Model.load(model, device="cpu"), IDS)
 
 
 @pytest.mark.parametrize("format", FORMATS)

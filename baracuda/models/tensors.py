@@ -89,4 +89,4 @@ def map_array(path: Path, offset: int, dtype: Any, shape: Shape) -> NDArray[Any]
     """Each read maps the file anew, so that its pages leave the process with the array."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.asarray(np.memmap(path, np.uint8, "r", offset, nbytes)) if nbytes else np.empty(0, np.uint8)
-    return raw.view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, raw)

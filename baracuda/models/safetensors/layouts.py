@@ -73,7 +73,8 @@ def awq(module: Module, group: int) -> Tensor | None:
         def unpacked(stored: Stored) -> NDArray[np.uint8]:
             words = stored.map()[:, rows.start // 8 : ceil_div(rows.stop, 8)]
             places = np.arange(rows.stop - rows.start) + rows.start % 8
-            return _unpack(words, 4).T[places // 8 * 8 + _AWQ_PLACES[places % 8]]
+            order: NDArray[np.int64] = places // 8 * 8 + _AWQ_PLACES[places % 8]
+            return _unpack(words, 4).T[order]
 
         own_scales = scales.map().T[rows]
         return bc.Weight.from_codes(
