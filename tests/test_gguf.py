@@ -52,22 +52,22 @@ def test_a_file_gives_the_logits_of_its_values(tmp_path, change, metadata, types
     np.testing.assert_allclose(logits(path), logits(tmp_path), atol=1e-4)
 
 
-def test_mixed_types_stay_quantised_on_each_device(tmp_path, device):
-    folder = write_checkpoint(tmp_path, num_hidden_layers=1, intermediate_size=32)
-    path = write_gguf(folder, types=lambda name: "Q4_0" if "attn_v" in name else "Q8_0")
-    model = models.Model.load(path, device=device, dtype="float32")
-    assert [(block.format, len(block.numpy())) for block in model.layers[0].qkv.blocks] == [("Q8_0", 48), ("Q4_0", 16)]
-    np.testing.assert_allclose(models.logits(model, IDS[:2]), logits(folder)[:2], atol=1e-3)
+def test_matrices_stay_quantised_and_those_of_one_type_are_fused(folder):
+    qkv = models.Model.load(write_gguf(folder, types=mixed), device="cpu").layers[0].qkv
+    assert [(block.format, block.shape) for block in qkv.blocks] == [("Q4_0", (96, 64)), ("Q8_0", (32, 64))]
 
 
-@pytest.mark.parametrize("quantize", [[], ["--quantize", "int4"]])
-def test_nothing_is_compiled_after_warm(tmp_path, gpu, quantize):
+@pytest.mark.parametrize("quantize", [[], ["--quantize", "int8"]])
+def test_a_gpu_replies_as_the_cpu_does_and_compiles_nothing_after_warm(tmp_path, gpu, capsys, quantize):
     folder = write_checkpoint(tmp_path, num_hidden_layers=1, max_position_embeddings=4, intermediate_size=32)
     model = folder if quantize else write_gguf(folder, types=lambda _: "Q8_0")
-    options = ["--model", str(model), "--device", gpu.name, "--batch-size", "1", *quantize]
-    assert cli.main(["warm", *options]) == 0
-    compiled = len(gpu.programs)
-    assert cli.main(["generate", "--raw", "hi", *options]) == 0
+    options, replies = ["--model", str(model), "--dtype", "float32", "--batch-size", "1", *quantize], []
+    assert cli.main(["warm", "--device", gpu.name, *options]) == 0
+    compiled, _ = len(gpu.programs), capsys.readouterr()
+    for device in (gpu.name, "cpu"):
+        assert cli.main(["generate", "--raw", "hi", "--device", device, *options]) == 0
+        replies.append(capsys.readouterr().out)
+    assert replies[0] == replies[1] != ""
     assert len(gpu.programs) == compiled
 
 

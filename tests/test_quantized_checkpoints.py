@@ -96,6 +96,20 @@ def compressed_integers(bits, group, packed, symmetric):
     return {"quantization_config": config}, store
 
 
+def reordered(config, store, codes_part, index_part):
+    """Activation order: the 4-bit columns of a matrix are mixed, and an index tells each one's group of 32."""
+
+    def store_mixed(shape):
+        parts, values = store(shape)
+        order = np.random.default_rng(shape[1]).permutation(shape[1])
+        turn = np.transpose if codes_part == "qweight" else np.asarray
+        codes = (turn(parts[codes_part])[..., None] >> np.arange(0, 32, 4) & 15).reshape(shape)
+        mixed = {codes_part: turn(pack(codes[:, order], 4)), index_part: (order // 32).astype("i4")}
+        return parts | mixed, values[:, order]
+
+    return config, store_mixed
+
+
 def mlx(bits):
     def store(shape):
         own_bits = 8 if shape == (64, 160) else bits
@@ -122,6 +136,7 @@ FP4 = compressed("mxfp4-pack-quantized", type="float", num_bits=4, strategy="gro
 FORMATS = {
     "awq": awq(),
     "gptq4": gptq(4, 32),
+    "gptq4-ordered": reordered(*gptq(4, 32), "qweight", "g_idx"),
     "gptq3": gptq(3, 64),
     "gptq8-v2": gptq(8, -1, "gptq_v2"),
     "fp8-tensor": fp8((-1, -1), {"quant_method": "fp8"}),
@@ -132,6 +147,7 @@ FORMATS = {
     ),
     "compressed-int4": compressed_integers(4, 32, packed=True, symmetric=True),
     "compressed-int4-zeros": compressed_integers(4, 32, packed=True, symmetric=False),
+    "compressed-int4-ordered": reordered(*compressed_integers(4, 32, True, False), "weight_packed", "weight_g_idx"),
     "compressed-int8-packed": compressed_integers(8, -1, packed=True, symmetric=True),
     "compressed-int8-zeros": compressed_integers(8, -1, packed=False, symmetric=False),
     "compressed-mxfp4": mxfp4({"quantization_config": FP4}, "weight_packed", "u1", "weight_scale"),
@@ -149,7 +165,7 @@ def write_pair(folder, config, store, changes=()):
         if tensor.ndim == 2 and ("quantization" in config or "proj" in name):
             parts, values = store(stored.pop(name).shape)
             stored |= {name.removesuffix("weight") + key: part.copy(order="C") for key, part in parts.items()}
-            floats[name] = values.astype("f4")
+            floats[name] = values.astype("f4", order="C")
     stored = {name: tensor for name, tensor in (stored | dict(changes)).items() if tensor is not None}
     write_files(packed, {"config.json": CONFIG | SIZES | config, "model.safetensors": save(stored)})
     return packed, write_files(plain, {"model.safetensors": save(floats)})
@@ -175,11 +191,9 @@ def test_a_format_gives_its_values(tmp_path, format):
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "awq", "group_size": 24}, "group_size"),
-        ({"quant_method": "gptq", "bits": 4, "desc_act": True}, "desc_act"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         (compressed("nvfp4-pack-quantized"), "nvfp4"),
-        (compressed("pack-quantized", strategy="group", group_size=32, actorder="group"), "actorder"),
         (FP4 | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (FP4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ({"mode": "nvfp4"}, "nvfp4"),
@@ -198,7 +212,7 @@ def test_another_scheme_is_refused_before_the_download(tmp_path, monkeypatch, co
 @pytest.mark.parametrize(
     ("format", "part", "tensor"),
     [
-        ("gptq4", "g_idx", np.arange(64, dtype="i4") % 2),
+        ("gptq4", "g_idx", np.arange(64, dtype="i4") % 3),
         ("awq", "scales", np.ones((1, 64), "f2")),
         ("awq", "qzeros", None),
         ("compressed-int4-zeros", "weight_zero_point", None),

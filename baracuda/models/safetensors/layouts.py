@@ -92,14 +92,12 @@ def gptq(module: Module, bits: int, group: int, zero_offset: int) -> Tensor | No
     codes = module.take("qweight", _WORDS, (_words(k, bits), n))
     zeros = module.take("qzeros", _WORDS, (groups, _words(n, bits)))
     scales = module.take("scales", FLOAT_TYPES, (groups, n))
-    _check_order(module, "g_idx", group)
+    options: dict[str, Any] = {"bits": bits, "group_size": group, "group_index": _group_index(module, "g_idx", group)}
 
     def read(rows: slice) -> bc.Weight:
         own_codes = _unpack(codes.map().T[rows], bits)[:, :k]
         own_zeros = (_unpack(zeros.map(), bits).T[rows] + zero_offset) & ((1 << bits) - 1)
-        return bc.Weight.from_codes(
-            own_codes, scales.map().T[rows], bits=bits, group_size=group, zeros=own_zeros, device="cpu"
-        )
+        return bc.Weight.from_codes(own_codes, scales.map().T[rows], zeros=own_zeros, device="cpu", **options)
 
     return module.tensor(read, codes, zeros, scales)
 
@@ -132,7 +130,8 @@ def compressed_tensors(module: Module, widths: Sequence[int], spans: Sequence[Sp
         codes = module.take("weight_packed", _WORDS, *by_shape)
         bits = by_shape[codes.shape]
     scales, zeros = _Scales.of(module, "weight_scale", spans), None
-    _check_order(module, "weight_g_idx", scales.span[1])
+    index = _group_index(module, "weight_g_idx", scales.span[1])
+    options: dict[str, Any] = {"bits": bits, "group_size": scales.span[1], "group_index": index}
     if module.type("weight_zero_point") == "I32":
         zeros = module.take("weight_zero_point", _WORDS, (_words(scales.grid[0], bits), scales.grid[1]))
     elif module.get("weight_zero_point") or not symmetric:
@@ -148,9 +147,7 @@ def compressed_tensors(module: Module, widths: Sequence[int], spans: Sequence[Sp
         elif zeros is not None:
             own_zeros = scales.for_rows(_unpack(zeros.map().T, bits).T[: scales.grid[0]], rows)
         own_scales = scales.for_rows(scales.stored.map(), rows)
-        return bc.Weight.from_codes(
-            own_codes[:, :k], own_scales, bits=bits, group_size=scales.span[1], zeros=own_zeros, device="cpu"
-        )
+        return bc.Weight.from_codes(own_codes[:, :k], own_scales, zeros=own_zeros, device="cpu", **options)
 
     return module.tensor(read, codes, scales.stored, zeros)
 
@@ -212,13 +209,17 @@ class _Scales(NamedTuple):
         return own
 
 
-def _check_order(module: Module, part: str, group: int) -> None:
-    """The group of each column, if it is stored, is the one that its place gives; or -1, for not set."""
-    if module.get(part) is not None:
-        k = module.shape[1]
-        groups = module.take(part, ["I32"], (k,)).map()
-        if (groups != np.arange(k) // (k if group == -1 else group)).any() and (groups != -1).any():
-            raise bc.Unsupported(f"model: {module.name}.{part} reorders the columns, and activation order is not read")
+def _group_index(module: Module, part: str, group: int) -> NDArray[Any] | None:
+    """Each column's group, where activation order has mixed them. All -1 stands for not set."""
+    if module.get(part) is None:
+        return None
+    k = module.shape[1]
+    index, in_order = np.array(module.take(part, ["I32"], (k,)).map()), np.arange(k) // (k if group == -1 else group)
+    if (index == in_order).all() or (index == -1).all():
+        return None
+    if (np.sort(index) != in_order).any():
+        raise bc.InvalidInput(f"model: expected {module.name}.{part} to give each group its share of the columns")
+    return index
 
 
 def _words(count: int, bits: int) -> int:

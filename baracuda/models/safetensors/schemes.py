@@ -84,8 +84,6 @@ def _gptq(options: _Options) -> Layout:
     versions = {options.among(key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")}
     options.among("is_marlin_format", False)
     options.among("pack_dtype", "int32")
-    if group != -1 and not options.values.get("static_groups"):
-        options.among("desc_act", False)
     if options.values.get("dynamic") and not all(rule.startswith("-:") for rule in options.inner("dynamic").values):
         raise options.refusal("dynamic", "only rules that leave modules out")
     return partial(layouts.gptq, bits=bits, group=group, zero_offset=int("gptq_v2" not in versions))
@@ -109,7 +107,6 @@ def _compressed_tensors(options: _Options) -> Layout:
         group.among("format", *_COMPRESSED_FORMATS)
         weights = group.inner("weights")
         bits, span = weights.among("num_bits", 8, 4), _compressed_span(weights)
-        weights.among("actorder", False, "weight", "static")
         if weights.among("type", "int", "float") == "int":
             widths.append(bits)
             symmetries.append(weights.among("symmetric", True, False))
