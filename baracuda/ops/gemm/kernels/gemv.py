@@ -20,8 +20,11 @@ class Gemv(GemmKernel):
         if desc.grouped:
             # It reads an expert again for each of its pairs, so it wins while few pairs share one.
             return shape.rows <= (max(2, shape.experts // 4) if tensor_cores else 2 * shape.experts)
+        if tensor_cores and desc.encoding is not None:
+            # Narrower codes take it longer to decode than to read, and tensor cores need half the instructions.
+            return shape.rows == 1 and desc.encoding.bits == 8
         if tensor_cores:
-            return shape.rows <= (2 if desc.encoding is None else 1)
+            return shape.rows <= 2
         # The tiled kernel has no split-K, so with few tiles it leaves multiprocessors idle.
         return shape.rows <= 16 or (shape.rows <= 64 and shape.rows * shape.n <= 2048 * limits.multiprocessors)
 
