@@ -2,12 +2,11 @@
 
 import shutil
 
-import gguf
 import httpx
 import huggingface_hub
 import numpy as np
 import pytest
-from tiny_gguf import ALPHABET, write_gguf
+from tiny_gguf import ALPHABET, gguf, write_gguf
 from tiny_models import write_checkpoint, write_files
 
 import baracuda as bc

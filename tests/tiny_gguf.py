@@ -2,10 +2,12 @@
 
 import json
 
-import gguf
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
+
+gguf = pytest.importorskip("gguf")
 
 ALPHABET = sorted(ByteLevel.alphabet())
 BYTE_LEVEL = {
