@@ -7,6 +7,7 @@ from stand_in import StandIn
 import baracuda as bc
 from baracuda.backends import Limits
 from baracuda.conformance.cases.weights import random_weight
+from baracuda.models.model import Linear
 
 
 def normal(*shape):
@@ -49,4 +50,11 @@ def test_x_is_rounded_only_where_that_is_allowed_and_pays(integer_dots, name, ac
     bc.dense.linear(
         device.empty((rows, 256), "float16"), random_weight(name, (8, 256), device), activations=activations
     )
+    assert device.launches[-1].source.name == f"gemm_{kernel}"
+
+
+@pytest.mark.parametrize(("dtype", "kernel"), [("float16", "int8_tiled"), ("float32", "tiled")])
+def test_only_a_16_bit_model_rounds_its_activations(dtype, kernel):
+    device = StandIn(Limits("wgpu", 128, 16 << 10, 256, integer_dots=True))
+    Linear((random_weight("Q4_K", (8, 256), device),))(device.empty((512, 256), dtype), device.empty((512, 8), dtype))
     assert device.launches[-1].source.name == f"gemm_{kernel}"

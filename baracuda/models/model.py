@@ -29,8 +29,10 @@ class Linear:
     bias: bc.Array | None = None
 
     def __call__(self, x: bc.Array, out: bc.Array) -> None:
+        # Without matrix units, integer products are far faster. A float32 model is never rounded.
+        activations = "int8" if x.device.backend == "wgpu" and x.dtype.itemsize == 2 else None
         for block, bias, part in self.parts(out):
-            bc.dense.linear(x, block, bias=bias, out=part)
+            bc.dense.linear(x, block, bias=bias, out=part, activations=activations)
 
     def parts(self, out: bc.Array) -> Iterator[tuple[bc.Array | bc.Weight, bc.Array | None, bc.Array]]:
         """Each block, with its columns of the bias and of `out`."""

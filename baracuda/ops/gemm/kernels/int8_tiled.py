@@ -1,6 +1,7 @@
 """The WGSL GEMM for many rows that rounds x to int8, and multiplies it with the weights' codes as integers."""
 
 import functools
+from dataclasses import replace
 
 from ....arithmetic import ceil_div
 from ....backends import Argument, Array, Limits
@@ -9,7 +10,7 @@ from ....kernel import Buffer, Kernel, Scalar
 from ....quantized.encoding import CHUNK
 from ...call import Call
 from ..spec import GemmDesc, GemmShape
-from .base import Tiling, operand
+from .base import Tiling, operand, tokens_per_expert
 from .tiled import Tiled
 
 # A chunk of rounded x is its 32 codes, then its scale and three sums.
@@ -36,6 +37,15 @@ class Int8Tiled(Tiled):
 
     def suits(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> bool:
         return limits.integer_dots and shape.k >= _MIN_K
+
+    def tiling(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> Tiling:
+        """Its tiles lose more speed by having few tokens than few columns."""
+        tiling, fills_device = (
+            super().tiling(desc, shape, limits),
+            shape.rows * shape.n >= 128 * 64 * limits.multiprocessors,
+        )
+        is_tall = fills_device and not limits.software and tokens_per_expert(desc, shape) > 64
+        return replace(tiling, tokens=128) if is_tall else tiling
 
     def prepare_x(self, call: Call, x: Array, desc: GemmDesc) -> Array:
         rows, k = x.shape

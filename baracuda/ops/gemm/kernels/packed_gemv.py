@@ -29,9 +29,9 @@ class PackedGemv(Gemv):
             # It compiles slowly, so a thread has the least work.
             return TeamTiling(1, 16, threads=32, lanes=8)
         tokens = 1 if desc.grouped else fit(shape.rows, (1, 2, 4))
-        # The more columns a thread has, the fewer times x is loaded and widened.
-        width, lanes = 8 if tokens == 1 else 4, fit(shape.k / CHUNK / 2, (8, 16, 32, 64))
-        return TeamTiling(tokens, 64 // lanes * width, threads=64, lanes=lanes)
+        lanes = fit(shape.k / CHUNK / 2, (8, 16, 32, 64, 128))
+        threads = max(lanes, 64)
+        return TeamTiling(tokens, threads // lanes * 4, threads, lanes=lanes)
 
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
         return self._kernel(desc, tiling, x=_by_eights("x", desc.x, desc.aligned), stays_in_bounds=True)
