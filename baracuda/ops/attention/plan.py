@@ -77,7 +77,9 @@ class AttentionPlan(Plan):
         batch = make_batch(op, device, table, q_lens, chosen, max_queries=_max_queries(capacity))
         self._prepare(op, device, spec, chosen, kernel, capacity, workspace, handle)
         if max_q_len is not None:
-            self._max_q_len = whole_number(op, "max_q_len", max_q_len, 1)
+            max_q_len = whole_number(op, "max_q_len", max_q_len, 1)
+            # A shared prefix has the queries of many sequences.
+            self._max_q_len = None if chosen.cascade else max_q_len
         elif capacity and capacity.q_tokens <= capacity.seqs and not chosen.cascade:
             self._max_q_len = 1 if batch.max_q_len <= 1 or isinstance(batch.q_lens, Array) else None
         # Host arrays among the options go to the device once, not with every run.
@@ -162,8 +164,10 @@ class AttentionPlan(Plan):
         k_scale = given[0] if k_scale is None else k_scale
         v_scale = given[1] if v_scale is None else v_scale
         idle = 0 if self._graph_updates else self._idle_passes
-        if idle and self.device.is_capturing(stream := current_stream(self._op, self.device, q, stream)):
-            idle = 0
+        if idle:
+            stream = current_stream(self._op, self.device, q, stream)
+            # CUDA's default stream is never captured.
+            idle = 0 if stream != 0 and self.device.is_capturing(stream) else idle
         sinks = given[2] if sinks is None else sinks
         return self._run((q, k, v, k_scale, v_scale, sinks, given[3], idle), outs, stream)
 
