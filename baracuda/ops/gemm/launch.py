@@ -9,11 +9,15 @@ from ..call import Call
 from ..overlap import apart_from
 from . import host, kernels
 from .grouping import sorted_grouping
+from .reordering import reordered
 from .spec import Gemm, GemmDesc, GemmShape
+from .watchdog import launch_in_passes
 
 
 def record(call: Call, gemm: Gemm, forced: str | None) -> None:
     """`forced` is the caller's `kernel=`."""
+    if gemm.weights.order is not None:
+        gemm = replace(gemm, x=reordered(call, gemm.x, gemm.weights.order))
     if call.on_cpu and forced is None:
         call.launches.append(partial(host.multiply, gemm))
         return
@@ -26,17 +30,16 @@ def record(call: Call, gemm: Gemm, forced: str | None) -> None:
     kernel, tiling = kernels.choose(desc, shape, call.limits, forced)
     if gemm.grouping is not None and gemm.grouping.pairs is None and kernel.needs_sorted_pairs:
         gemm = replace(gemm, grouping=sorted_grouping(call, gemm.grouping.expert_ids, shape.experts))
+    gemm = replace(gemm, x=kernel.prepare_x(call, gemm.x, desc))
     for first_expert, columns, weights in gemm.weights.split(call.limits.binding_bytes):
         count, n, _ = weights.shape
-        call.launch(
-            kernels.build(kernel, desc, tiling),
-            kernel.grid(desc, replace(shape, n=n), tiling, call.limits),
-            **_launch_values(gemm, columns),
-            **weights.launch_values(),
-            n=n,
-            first_expert=first_expert,
-            end_expert=first_expert + count,
-        )
+        built, blocks = kernels.build(kernel, desc, tiling), kernel.grid(desc, replace(shape, n=n), tiling, call.limits)
+        values = _launch_values(gemm, columns) | weights.launch_values()
+        values |= {"n": n, "first_expert": first_expert, "end_expert": first_expert + count}
+        if call.limits.backend == "wgpu":
+            launch_in_passes(call, built, tiling, blocks, values)
+        else:
+            call.launch(built, blocks, **values)
 
 
 def _check_forced(call: Call, name: str, desc: GemmDesc, shape: GemmShape) -> None:
@@ -71,6 +74,8 @@ def _launch_values(gemm: Gemm, columns: slice) -> dict[str, Any]:
     return dict(
         by_column,
         x=gemm.x,
+        norm=gemm.norm and gemm.norm.weight,
+        eps=gemm.norm and gemm.norm.eps,
         row_scales=gemm.row_scales,
         pairs=grouping and grouping.pairs,
         expert_ids=grouping and grouping.expert_ids,

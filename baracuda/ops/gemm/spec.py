@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from ...backends import Array
 from ...dtypes import DType
 from ...errors import Unsupported
+from ...quantized import Encoding
+from ...quantized.encoding import CHUNK
 from ..alignment import MAX_VECTOR_BYTES, is_vectorizable
 from ..call import Call
 from .weights import Weights
@@ -35,6 +37,15 @@ class GemmDesc:
     vector_epilogue: bool = True
     # WGSL only: a row of 16-bit results may share a word with other data.
     splits_words: bool = False
+    # Of quantised weights, whose `weight` is u32. Their rows and those of x are then `aligned` together.
+    encoding: Encoding | None = None
+    # The type to which x may be rounded, with quantised weights.
+    activations: str | None = None
+    # WGSL only: a launch computes the blocks from `first_block` to before `end_block`.
+    in_passes: bool = False
+    # WGSL's GEMVs only: see `Gemm`.
+    norm: DType | None = None
+    gated: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,10 +68,19 @@ class Grouping:
 
 
 @dataclass(frozen=True)
+class Norm:
+    """An RMSNorm, with a packed weight."""
+
+    weight: Array
+    eps: float
+
+
+@dataclass(frozen=True)
 class Gemm:
     """out[r] = row_scales[r] * weights[expert of r] @ x[r // rows_per_x] + bias + residual[r].
 
-    x is [rows / rows_per_x, K] and out is [rows, N]. Rows are contiguous.
+    x is [rows / rows_per_x, K] and out is [rows, N]. Rows are contiguous. WGSL's GEMVs can apply a `norm` to x
+    first; and if `gated`, out is [rows, N / 2], the SiLU of the product's first half times its second.
     """
 
     x: Array
@@ -71,6 +91,9 @@ class Gemm:
     row_scales: Array | None = None
     grouping: Grouping | None = None
     rows_per_x: int = 1
+    activations: str | None = None
+    norm: Norm | None = None
+    gated: bool = False
 
     @property
     def shape(self) -> GemmShape:
@@ -82,6 +105,9 @@ class Gemm:
         bias, residual, row_scales = (None if a is None else a.dtype for a in optional)
         stored = self.weights.stored
         chunk = MAX_VECTOR_BYTES // stored.dtype.itemsize
+        x_chunk = chunk if self.weights.encoding is None else MAX_VECTOR_BYTES // self.x.dtype.itemsize
+        # An aligned WGSL kernel takes whole chunks of quantised weights.
+        ragged = backend == "wgpu" and self.weights.k % CHUNK
         return GemmDesc(
             self.x.dtype,
             stored.dtype,
@@ -91,9 +117,14 @@ class Gemm:
             row_scales,
             grouped=self.grouping is not None,
             transposed=self.weights.transposed,
-            aligned=_in_vectors(chunk, self.x, stored),
+            aligned=_in_vectors(x_chunk, self.x) and _in_vectors(chunk, stored) and not ragged,
             vector_epilogue=backend != "cuda" or _in_vectors(4, self.out, self.bias, self.residual),
             splits_words=backend == "wgpu" and self.out.dtype.itemsize == 2 and not _in_vectors(2, self.out),
+            encoding=self.weights.encoding,
+            activations=None if self.weights.encoding is None else self.activations,
+            in_passes=backend == "wgpu",
+            norm=None if self.norm is None else self.norm.weight.dtype,
+            gated=self.gated,
         )
 
 
@@ -102,10 +133,13 @@ def _in_vectors(width: int, *arrays: Array | None) -> bool:
     return all(array is None or is_vectorizable(array, width, min_stride=1) for array in arrays)
 
 
-def check_operands(call: Call, x: Array, weights: Array, rows: int) -> None:
+def check_operands(call: Call, x: Array, weights: Weights, rows: int, activations: str | None) -> None:
     """`weights` is [E, N, K]."""
-    if x.dtype != weights.dtype and x.dtype.itemsize != 4:
-        raise call.error(f"expected x to be float32 or of the weights' type, {weights.dtype.name}, got {x.dtype.name}")
+    stored = weights.data.dtype
+    if weights.encoding is None and x.dtype != stored and x.dtype.itemsize != 4:
+        raise call.error(f"expected x to be float32 or of the weights' type, {stored.name}, got {x.dtype.name}")
+    if activations is not None and not (isinstance(activations, str) and activations in ("int8", "fp8")):
+        raise call.error(f"expected activations to be 'int8', 'fp8' or None, got {activations!r:.60}")
     if x.shape[-1] != weights.shape[-1]:
         raise call.error(f"expected x to have the weights' K = {weights.shape[-1]} last, got shape {x.shape}")
     if max(rows, *weights.shape) > MAX_EXTENT:

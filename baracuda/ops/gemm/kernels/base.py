@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....arithmetic import ceil_div
-from ....backends import Argument, Limits
-from ....dtypes import I32, DType
+from ....backends import Argument, Array, Limits
+from ....dtypes import I32, U32, DType
 from ....kernel import Buffer, Kernel, Scalar
+from ...call import Call
 from ..spec import GemmDesc, GemmShape
+from ..weights import plane_arguments
 
 # A pipeline stage of the tensor-core kernels holds this much of K, in 16-bit values, for each token and column.
 BLOCK_K = 64
@@ -50,6 +52,10 @@ class GemmKernel(ABC):
     @abstractmethod
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel: ...
 
+    def prepare_x(self, call: Call, x: Array, desc: GemmDesc) -> Array:
+        """x as the kernel reads it."""
+        return x
+
     def grid(self, desc: GemmDesc, shape: GemmShape, tiling: Tiling, limits: Limits) -> int:
         """A block for each work tile, under any routing."""
         tiles_m = ceil_div(shape.rows, tiling.tokens)
@@ -59,13 +65,16 @@ class GemmKernel(ABC):
             tiles_m = tiles_m if limits.backend == "wgpu" else min(tiles_m, shape.rows)
         return tiles_m * ceil_div(shape.n, tiling.columns)
 
+    def _norm(self, dtype: DType, aligned: bool) -> Buffer:
+        return operand("norm", dtype, aligned)
+
     def _kernel(
         self, desc: GemmDesc, tiling: Tiling, x: Argument | None = None, weights: Argument | None = None, **options: Any
     ) -> Kernel:
         """`x` and `weights` replace the plain buffers of those names."""
         arguments = [
-            x or _operand("x", desc.x, desc),
-            weights or _operand("weights", desc.weight, desc),
+            x or operand("x", desc.x, desc.aligned),
+            weights or operand("weights", desc.weight, desc.aligned),
             Buffer("out", desc.out, write=True, word="atomic<u32>" if desc.splits_words else None),
         ]
         optional = {"bias": desc.bias, "residual": desc.residual, "row_scales": desc.row_scales}
@@ -73,14 +82,22 @@ class GemmKernel(ABC):
         if desc.grouped:
             arguments += [Buffer(name, I32) for name in ("pairs", "expert_ids", "offsets")]
             arguments += [Scalar(name) for name in ("experts", "first_expert", "end_expert", "sorted")]
+        if desc.norm is not None:
+            arguments += [self._norm(desc.norm, desc.aligned), Scalar("eps", "f32")]
+        if desc.in_passes:
+            arguments += [Scalar("first_block", "u32"), Scalar("end_block", "u32")]
         arguments += [Scalar(name) for name in ("rows", "n", "k", "rows_per_x")]
         arguments += [Scalar(f"{name}_stride", "index") for name in ("x", "expert", "weight", "out", "residual")]
+        if desc.encoding is not None:
+            arguments += plane_arguments()
         return Kernel(f"gemm/{self.name}", arguments, threads=tiling.threads, desc=desc, tiling=tiling, **options)
 
 
-def _operand(name: str, dtype: DType, desc: GemmDesc) -> Buffer:
+def operand(name: str, dtype: DType, aligned: bool) -> Buffer:
     """WGSL loads four aligned elements as one word."""
-    return Buffer(name, dtype, word=("vec4<f32>" if dtype.itemsize == 4 else "vec2<u32>") if desc.aligned else None)
+    if dtype == U32:
+        return Buffer(name, dtype, word="vec4<u32>" if aligned else None)
+    return Buffer(name, dtype, word=("vec4<f32>" if dtype.itemsize == 4 else "vec2<u32>") if aligned else None)
 
 
 def has_tensor_cores(desc: GemmDesc, limits: Limits) -> bool:
