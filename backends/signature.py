@@ -32,7 +32,7 @@ class TensorMap:
     """An array as Hopper's TMA sees it: tiles of this shape, 128-byte swizzle, zeros out of bounds."""
 
     name: str
-    box: tuple[int, ...]
+    tile: tuple[int, ...]
 
 
 Argument = Buffer | Scalar | TensorMap

@@ -17,7 +17,7 @@ from .workload import expect_close, spread
 MASK_BLOCK = 128
 # Steps with no more queries a sequence than this have a plan of their own in a server.
 _MAX_DRAFT_TOKENS = 16
-_SERVER_CONTEXT = 32_768  # Plans and device tables have room for this many tokens in each sequence.
+_SERVER_CONTEXT = 32_768  # Plans and device tables have table_width for this many tokens in each sequence.
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,14 @@ class Problem:
         return offsets([len(pages) for pages in self.pages]), np.concatenate(self.pages), last
 
     @property
-    def room(self) -> int:
+    def table_width(self) -> int:
         """The pages that a server would allow a sequence."""
         assert self.page_size
         return -(-max(_SERVER_CONTEXT, *self.kv_lens) // self.page_size)
 
     @cached_property
     def block_table(self) -> NDArray[np.int32]:
-        width = self.room if self.device_metadata else max(map(len, self.pages))
+        width = self.table_width if self.device_metadata else max(map(len, self.pages))
         return np.stack([np.pad(pages, (0, width - len(pages))) for pages in self.pages])
 
     @cached_property
@@ -163,7 +163,7 @@ class Inputs:
         if max(problem.q_lens) <= _MAX_DRAFT_TOKENS:
             options["max_q_len"] = max(problem.q_lens)
         if problem.page_size:
-            options["max_pages"] = len(problem.q_lens) * problem.room
+            options["max_pages"] = len(problem.q_lens) * problem.table_width
         if problem.block_density is not None:
             kept, shape = problem.kept_blocks, (problem.q_lens[0], problem.kv_lens[0])
             options["mask"] = bc.BlockMask.from_csr(offsets(kept.sum(1)), kept.nonzero()[1], shape, MASK_BLOCK)

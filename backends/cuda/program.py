@@ -28,7 +28,7 @@ def _code(argument: Argument) -> str:
     return "Q" if isinstance(argument, Buffer) else f"{_TENSOR_MAP_BYTES}s"
 
 
-def _tensor_map(array: Array, box: tuple[int, ...]) -> bytes:
+def _tensor_map(array: Array, tile: tuple[int, ...]) -> bytes:
     size = array.dtype.itemsize
     if max(array.shape) > _MAX_COORDINATE:
         raise Unsupported(f"TMA reaches {_MAX_COORDINATE * size} bytes along an axis, got {array!r}")
@@ -43,7 +43,7 @@ def _tensor_map(array: Array, box: tuple[int, ...]) -> bytes:
             array.address,
             [driver.cuuint64_t(n) for n in array.shape[::-1]],
             [driver.cuuint64_t(n) for n in strides[-2::-1]],
-            [driver.cuuint32_t(n) for n in box[::-1]],
+            [driver.cuuint32_t(n) for n in tile[::-1]],
             [driver.cuuint32_t(1)] * array.ndim,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
@@ -103,7 +103,7 @@ class CudaProgram:
                 value = 0 if value is None else value.address
             elif isinstance(argument, TensorMap):
                 with current(self._context):
-                    value = b"" if value is None else _tensor_map(value, argument.box)
+                    value = b"" if value is None else _tensor_map(value, argument.tile)
             fields.append(value)
         packed = ctypes.create_string_buffer(self._layout.pack(*fields), self._layout.size)
         start = ctypes.addressof(packed)

@@ -180,9 +180,9 @@ class Call:
         if array.dtype == dtypes.BOOL:
             raise self.error(f"expected {name} to hold integers, got a mask of bools")
         if array.size and self.is_host_value(array) and array.dtype in dtypes.INTEGERS:
-            least, most = int(array.host.min()), int(array.host.max())
-            if least < low or most >= high:
-                raise self.error(f"expected {name} from {low} to {high - 1}, got {least if least < low else most}")
+            lowest, highest = int(array.host.min()), int(array.host.max())
+            if lowest < low or highest >= high:
+                raise self.error(f"expected {name} from {low} to {high - 1}, got {lowest if lowest < low else highest}")
         return self.values(name, array, dtypes.I32, shape)
 
     def is_host_value(self, array: Array) -> bool:

@@ -21,17 +21,17 @@ def variants(inputs: Inputs) -> dict[str, Measure]:
         return {"flashinfer fa3 unpaged": partial(inputs.time_peer, _fp8_prefill)}
     if problem.latent_dim:
         return {"flashinfer mla": partial(inputs.time_peer, _latent)}
-    most_queries = max(problem.q_lens)
-    builders: dict[str, Callable[[Inputs], Run]] = {"fa2": _decode if most_queries == 1 else partial(_prefill, "fa2")}
+    max_q_len = max(problem.q_lens)
+    builders: dict[str, Callable[[Inputs], Run]] = {"fa2": _decode if max_q_len == 1 else partial(_prefill, "fa2")}
     if problem.shared_prefix:
         builders["cascade"] = _cascade
     elif not problem.kv_dtype:
         builders |= {"fa3": partial(_prefill, "fa3"), "batch": _batch_attention}
-        if most_queries > 1:
+        if max_q_len > 1:
             builders["fmha_v2"] = _fmha_v2
-        if most_queries > 1 and problem.q_lens[-1] == 1:
+        if max_q_len > 1 and problem.q_lens[-1] == 1:
             builders["pod"] = _pod
-    if min(problem.q_lens) == most_queries <= _XQA_QUERIES and not problem.shared_prefix:
+    if min(problem.q_lens) == max_q_len <= _XQA_QUERIES and not problem.shared_prefix:
         builders["xqa"] = _xqa
     return {f"flashinfer {name}": partial(inputs.time_peer, build) for name, build in builders.items()}
 
