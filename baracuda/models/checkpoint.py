@@ -4,7 +4,6 @@ import os
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from baracuda.errors import InvalidInput, Unsupported
@@ -43,8 +42,7 @@ class Checkpoint:
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         """Read the weight of this name, which must have this shape. A quantised one is decoded to float32."""
-        tensor = self._tensors.get(name, shape)
-        return np.concatenate([tensor.floats(rows) for rows in tensor.pieces()])
+        return self._tensors.get(name, shape).numpy()
 
     @cached_property
     def _tokenizer_stops(self) -> list[int]:

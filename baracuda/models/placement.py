@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, cast
 
+import numpy as np
+
 import baracuda as bc
 from baracuda import dtypes
 
 from .checkpoint import Checkpoint
 from .config import ModelConfig
-from .tensors import Tensor, aligned_rows, cut_rows
-
-Block = bc.Array | bc.Weight
+from .tensors import Block, Conversion, Tensor, aligned_rows, cut_rows, stack
 
 # What `quantize=` takes, with about the bits of a value.
 QUANTIZED_BITS = {"int4": 4.25, "int8": 8.0, "fp8": 8.0}
@@ -45,13 +45,18 @@ class Placement:
         return cls(target, resolved, quantize)
 
     def nbytes(self, name: str, tensor: Tensor) -> int:
-        bits = self._rounded(name, tensor).bits or 8 * self.dtype.itemsize
+        bits = self._rounded(name, tensor).bits or 8 * (tensor.dtype or self.dtype).itemsize
         return round(math.prod(tensor.shape) * bits / 8)
 
-    def place(self, tensors: Mapping[str, Tensor]) -> tuple[Block, ...]:
+    def place(self, tensors: Mapping[str, Tensor], convert: Conversion | None = None) -> tuple[Block, ...]:
         """The tensors, one below the other. A block ends at the binding limit, and where the format changes."""
+        first_name = next(iter(tensors))
+        if convert is not None:
+            tensors = {first_name: convert(*tensors.values())}
+        rounded = [self._rounded(name, tensor) for name, tensor in tensors.items()]
+        if len(rounded[0].shape) == 3:
+            return (self._stack(first_name, rounded),)
         blocks: list[Block] = []
-        rounded = (self._rounded(name, tensor) for name, tensor in tensors.items())
         for is_float, run in groupby(rounded, key=lambda tensor: tensor.bits is None):
             blocks += (self._float_blocks if is_float else self._quantized_blocks)(list(run))
         return tuple(blocks)
@@ -59,20 +64,23 @@ class Placement:
     def _rounded(self, name: str, tensor: Tensor) -> Tensor:
         """The embedding and the head lose most by rounding, so they stay as they are."""
         format = self.quantize
-        if format is None or len(tensor.shape) != 2 or not name.startswith("model.layers."):
+        is_layer_weight = name.startswith("model.layers.") and name.endswith(".weight")
+        if format is None or len(tensor.shape) == 1 or not is_layer_weight or not tensor.may_round:
             return tensor
+        if len(tensor.shape) == 3:
+            return stack([self._rounded(name, matrix) for matrix in tensor.matrices()])
         bits = QUANTIZED_BITS[format]
         return Tensor(tensor.shape, lambda rows: bc.Weight.quantize(tensor.floats(rows), format, "cpu"), bits)
 
     def _float_blocks(self, tensors: list[Tensor]) -> list[bc.Array]:
-        row = tensors[0].shape[1:]
-        step = aligned_rows(self.device.limits.binding_bytes // (math.prod(row) * self.dtype.itemsize))
+        row, dtype = tensors[0].shape[1:], tensors[0].dtype or self.dtype
+        step = aligned_rows(self.device.limits.binding_bytes // (math.prod(row) * dtype.itemsize))
         spans = cut_rows(sum(tensor.shape[0] for tensor in tensors), step)
-        blocks = [self.device.empty((span.stop - span.start, *row), self.dtype) for span in spans]
+        blocks = [self.device.empty((span.stop - span.start, *row), dtype) for span in spans]
         done = 0
         for tensor in tensors:
             for rows in tensor.pieces():
-                values = tensor.floats(rows).astype(self.dtype, copy=False)
+                values = tensor.floats(rows).astype(dtype, copy=False)
                 while len(values):
                     target = blocks[done // step][done % step :][: len(values)]
                     target.set(values[: len(target)])
@@ -91,6 +99,31 @@ class Placement:
                     pieces = []
                 pieces.append(piece)
         yield bc.Weight.concatenate(pieces, self.device)
+
+    def _stack(self, name: str, stacks: list[Tensor]) -> Block:
+        """One block of any size, since `moe_gemm` splits what is past the binding limit."""
+        experts, k = stacks[0].shape[0], stacks[0].shape[2]
+        matrices = [matrix for own in zip(*(each.matrices() for each in stacks), strict=True) for matrix in own]
+        pieces = (matrix.read(rows) for matrix in matrices for rows in matrix.pieces())
+        rows, done = sum(matrix.shape[0] for matrix in matrices), 0
+        first = matrices[0].read(slice(0, 1))
+        if isinstance(first, bc.Weight):
+            target = self.device.empty((rows, first._words.shape[1]), first._words.dtype)
+        else:
+            target = self.device.empty((rows, k), self.dtype)
+        for piece in pieces:
+            if not (first.can_join(piece) if isinstance(first, bc.Weight) else isinstance(piece, np.ndarray)):  # type: ignore[arg-type]
+                raise bc.Unsupported(
+                    f"model: expected the gate and up matrices of all experts in {name} to be stored alike; "
+                    "a mix of formats, or an order of columns for each (desc_act), is not read"
+                )
+            values = piece._words.host if isinstance(piece, bc.Weight) else piece.astype(self.dtype, copy=False)
+            target[done : done + len(values)].set(values)
+            done += len(values)
+        target = target.reshape(experts, rows // experts, -1)
+        if isinstance(first, bc.Weight):
+            return bc.Weight(target, first._encoding, k, first.format, first._host_order())
+        return target
 
 
 def cache_bytes(config: ModelConfig, tokens: int, kv_dtype: dtypes.DType) -> int:

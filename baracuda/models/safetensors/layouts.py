@@ -152,6 +152,15 @@ def compressed_tensors(module: Module, widths: Sequence[int], spans: Sequence[Sp
     return module.tensor(read, codes, scales.stored, zeros)
 
 
+def mxfp4(module: Module) -> Tensor | None:
+    """gpt-oss's experts, in blocks of 32 codes."""
+    if module.get("blocks") is None:
+        return None
+    n, k = module.shape
+    blocks = module.take("blocks", ["U8"], (n, k // 32, 16))
+    return _mxfp4(module, blocks.view(lambda array: array.reshape(n, -1)), "scales")
+
+
 class MLXMode(NamedTuple):
     name: str
     bits: int

@@ -9,6 +9,7 @@ from baracuda.errors import InvalidInput, Unsupported
 from ..files import ModelFiles
 from . import layouts
 from .layouts import CHANNEL, TENSOR, Layout, MLXMode, Span
+from .names import usual_name
 
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized")
 
@@ -129,7 +130,8 @@ def _compressed_span(weights: _Options) -> Span:
 
 def _mlx(options: _Options) -> Layout:
     """A module's own settings stand under its name."""
-    own = {name: _mlx_mode(options.inner(name)) for name, value in options.values.items() if isinstance(value, Mapping)}
+    names = [name for name, value in options.values.items() if isinstance(value, Mapping)]
+    own = {usual_name(f"{name}.weight").removesuffix(".weight"): _mlx_mode(options.inner(name)) for name in names}
     return partial(layouts.mlx, default=_mlx_mode(options), modes=own)
 
 
@@ -145,4 +147,5 @@ _METHODS: dict[str, Callable[[_Options], Layout]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
+    "mxfp4": lambda options: layouts.mxfp4,
 }

@@ -1,10 +1,12 @@
 """Where each tensor lies in a checkpoint's safetensors, whole or sharded."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from baracuda import dtypes
@@ -28,9 +30,17 @@ class Stored:
     offset: int
     type: str
     shape: Shape
+    view_of: tuple["Stored", Callable[[NDArray[Any]], NDArray[Any]]] | None = None
 
     def map(self) -> NDArray[Any]:
+        if self.view_of is not None:
+            whole, select = self.view_of
+            return select(whole.map())
         return map_array(self.path, self.offset, _NUMPY_TYPES[self.type], self.shape)
+
+    def view(self, select: Callable[[NDArray[Any]], NDArray[Any]]) -> "Stored":
+        """The part or arrangement of it that `select` takes."""
+        return replace(self, shape=select(np.broadcast_to(np.uint8(0), self.shape)).shape, view_of=(self, select))
 
     def is_zero(self) -> bool:
         return self.type in _NUMPY_TYPES and not self.map().any()
