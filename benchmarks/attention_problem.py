@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import baracuda as bc
+from baracuda.arithmetic import ceil_div
 
 from .data import Random, default_dtype, input_sets, to_numpy
 from .timing import Run, device_us, torch_us
@@ -47,7 +48,7 @@ class Problem:
         """Each sequence's page ids, shuffled over the pool."""
         assert self.page_size
         shared = self.shared_prefix // self.page_size
-        own = -(-np.array(self.kv_lens) // self.page_size) - shared
+        own = ceil_div(np.array(self.kv_lens), self.page_size) - shared
         ids = np.random.default_rng(0).permutation(shared + own.sum()).astype(np.int32)
         return [np.concatenate([ids[:shared], part]) for part in np.split(ids[shared:], np.cumsum(own)[:-1])]
 
@@ -62,7 +63,7 @@ class Problem:
     def table_width(self) -> int:
         """The pages that a server would allow a sequence."""
         assert self.page_size
-        return -(-max(_SERVER_CONTEXT, *self.kv_lens) // self.page_size)
+        return ceil_div(max(_SERVER_CONTEXT, *self.kv_lens), self.page_size)
 
     @cached_property
     def block_table(self) -> NDArray[np.int32]:

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
+from baracuda.arithmetic import ceil_div
+
 _PERIOD = 1_048_573  # A prime, so that rows of any usual width start at different places in it.
 
 
@@ -40,7 +42,7 @@ class Random:
     def numpy(self) -> NDArray[Any]:
         """The values as they were made, whatever has happened to `.array` since."""
         size = math.prod(self.shape)
-        repeated = np.tile(self._period.view(np.uint8), -(-size // len(self._period)))
+        repeated = np.tile(self._period.view(np.uint8), ceil_div(size, len(self._period)))
         return np.reshape(repeated.view(self.dtype)[:size], self.shape)
 
     def rows(self, *index: ArrayLike) -> NDArray[np.float64]:

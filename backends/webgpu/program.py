@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import wgpu
 from wgpu.backends.wgpu_native import _api as native
 
+from baracuda.arithmetic import ceil_div
 from baracuda.errors import Error, Unsupported
 
 from ..base import Array, Grid, Limits, Places, Rebinder, Sources
@@ -81,7 +82,7 @@ class WebGpuProgram:
         self.bind_groups: dict[bytes, Any] = {}
 
     def prepare(self, grid: Grid, values: Mapping[str, Any]) -> Dispatch:
-        groups = grid if isinstance(grid, tuple) else (grid,) if grid <= _MAX_GROUPS else (_FOLD, -(-grid // _FOLD))
+        groups = grid if isinstance(grid, tuple) else (grid,) if grid <= _MAX_GROUPS else (_FOLD, ceil_div(grid, _FOLD))
         if max(groups) > _MAX_GROUPS:
             raise Unsupported(f"{self._name}: wgpu allows {_MAX_GROUPS} workgroups an axis, this needs {groups}")
         ranges, fields = [], []

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..arithmetic import ceil_div
 from ..dtypes import BF16, E4M3, F16, F32, I8, DType, HostArray
 from ..layouts import PageTable
 from ..ops.attention import reference
@@ -164,7 +165,7 @@ class Data:
         table = np.full((len(problem.lens), max(problem.kv_lens, default=0) // problem.page_size + 2), -1)
         numbers: dict[tuple[int, int], int] = {}
         for seq, length in enumerate(problem.kv_lens):
-            for page in range(-(-length // problem.page_size)):
+            for page in range(ceil_div(length, problem.page_size)):
                 owner = seq // sharers[page] if page < len(sharers) else seq
                 table[seq, page] = numbers.setdefault((page, owner), len(numbers))
         # Page 0 is never used, since a kernel that clamps or zero-fills an id lands there.

@@ -52,9 +52,9 @@ class _Attention:
 
         self.max_seqs = shape.size(1, min(elements >> 12, 400))
         self.max_queries = shape.size(self.max_seqs, elements // (self.heads * self.dim))
-        most_keys = min(elements // (self.kv_heads * self.dim), (1 << 24 if masked else 1 << 28) // self.max_queries)
+        max_keys = min(elements // (self.kv_heads * self.dim), (1 << 24 if masked else 1 << 28) // self.max_queries)
         # Each sequence may end in a page that is partly used, and page 0 is in none.
-        self.num_pages = shape.size(1, most_keys // self.page_size) + self.max_seqs + 1
+        self.num_pages = shape.size(1, max_keys // self.page_size) + self.max_seqs + 1
         batch = shape if self.keys == "dense" else values
         self._draw_batch(batch)
         lens = list(zip(self.q_lens.tolist(), self.kv_lens.tolist(), strict=True))
@@ -69,15 +69,15 @@ class _Attention:
     def _draw_batch(self, dice: Dice) -> None:
         """Lengths, and the slots of each sequence's keys."""
         count, size = dice.size(1, self.max_seqs), self.page_size
-        room = (self.num_pages - 1 - count) * size
-        shared = dice.size(1, room // size) // 2 if self.keys == "cascade" else 0
+        capacity = (self.num_pages - 1 - count) * size
+        shared = dice.size(1, capacity // size) // 2 if self.keys == "cascade" else 0
         if self.keys == "dense":
-            self.q_lens, self.kv_lens = np.full(count, self.max_queries // count), np.full(count, room // count + 1)
+            self.q_lens, self.kv_lens = np.full(count, self.max_queries // count), np.full(count, capacity // count + 1)
         else:
             prefills = dice.shares(dice.size(1, self.max_queries), count)
             short = np.minimum(prefills, dice.pick(1, 1, 5))
             self.q_lens = np.where(dice.rng.random(count) < dice.pick(0, 0.3, 1, 1), prefills, short)
-            self.kv_lens = shared * size + dice.shares(dice.size(1, room - shared * size), count)
+            self.kv_lens = shared * size + dice.shares(dice.size(1, capacity - shared * size), count)
         ids = np.arange(self.num_pages)
         if self.keys not in ("dense", "ragged"):
             ids = dice.rng.permutation(ids[1:])
@@ -192,10 +192,10 @@ class _Attention:
 
 def attention(draw: Draw) -> Problem:
     made = _Attention(draw)
-    facts = ("keys", "dtype", "kv_dtype", "heads", "kv_heads", "dim", "v_dim", "page_size", "max_seqs", "max_queries")
+    fields = ("keys", "dtype", "kv_dtype", "heads", "kv_heads", "dim", "v_dim", "page_size", "max_seqs", "max_queries")
     label = describe(
         "attention",
-        **{name: getattr(made, name) for name in facts},
+        **{name: getattr(made, name) for name in fields},
         options=",".join(name for name, value in (made.options | (made.masks or {})).items() if value is not False),
     )
     planning = None if made.keys == "dense" else Planning(made.build, made.update, made.run)

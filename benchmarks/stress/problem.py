@@ -110,5 +110,5 @@ class Problem:
                 )
 
 
-def describe(op: str, **facts: Any) -> str:
-    return " ".join([op, *(f"{name}={value}" for name, value in facts.items())])
+def describe(op: str, **fields: Any) -> str:
+    return " ".join([op, *(f"{name}={value}" for name, value in fields.items())])

@@ -91,16 +91,16 @@ def custom_masks(op: str, flat: Any, packed: Any, q_lens: Any, kv_lens: Any) -> 
         raise bc.InvalidInput(f"{op}: expected queries for {len(kv_lens)} sequences, got {len(q_lens)}")
     sizes = np.multiply(q_lens, kv_lens, dtype=np.int64)
     if packed is None:
-        visible, room = np.ravel(on_host(flat)), sizes
+        visible, reserved = np.ravel(on_host(flat)), sizes
     else:
-        visible, room = np.unpackbits(on_host(packed), bitorder="little").view(np.bool_), sizes + -sizes % 8
+        visible, reserved = np.unpackbits(on_host(packed), bitorder="little").view(np.bool_), sizes + -sizes % 8
     is_buffer = np.ndim(flat if packed is None else packed) == 1  # Servers pass one with room to spare.
-    if len(visible) < room.sum() or (len(visible) > room.sum() and not is_buffer):
+    if len(visible) < reserved.sum() or (len(visible) > reserved.sum() and not is_buffer):
         name = "custom_mask" if packed is None else "packed_custom_mask"
-        raise bc.InvalidInput(f"{op}: expected {name} to hold {room.sum()} bits, got {len(visible)}")
+        raise bc.InvalidInput(f"{op}: expected {name} to hold {reserved.sum()} bits, got {len(visible)}")
     return [
         bc.BlockMask.from_dense(visible[start : start + size].reshape(queries, keys))
-        for start, size, queries, keys in zip(np.cumsum(room) - room, sizes, q_lens, kv_lens, strict=True)
+        for start, size, queries, keys in zip(np.cumsum(reserved) - reserved, sizes, q_lens, kv_lens, strict=True)
     ]
 
 
