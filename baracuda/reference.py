@@ -6,7 +6,7 @@ from typing import Any
 
 from .errors import Error, InvalidInput, Unsupported
 from .ops.attention.reference import attention, cascade_attention, chunked_attention, paged_attention, ragged_attention
-from .ops.dense.reference import cast, embedding, linear, rms_norm, rope, silu_gate
+from .ops.dense.reference import add, cast, embedding, glu, linear, rms_norm, rope, silu_gate, soft_cap
 from .ops.kv.reference import append_kv
 from .ops.merge.reference import merge_state, merge_states
 from .ops.moe.reference import moe_gemm, moe_route, moe_sum
@@ -15,6 +15,7 @@ from .ops.sampling.reference import apply_penalties, count_tokens, filter_probs,
 from .ops.sort.reference import argsort, sort, topk, topk_softmax
 
 __all__ = [
+    "add",
     "append_kv",
     "apply_penalties",
     "argsort",
@@ -28,6 +29,7 @@ __all__ = [
     "filter_probs",
     "gated_delta_rule",
     "gdn_gating",
+    "glu",
     "linear",
     "merge_state",
     "merge_states",
@@ -42,6 +44,7 @@ __all__ = [
     "sample_probs",
     "selective_scan",
     "silu_gate",
+    "soft_cap",
     "sort",
     "topk",
     "topk_softmax",

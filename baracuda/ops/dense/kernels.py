@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from ...arithmetic import ceil_div
 from ...backends import Array
@@ -24,11 +24,13 @@ class Rows:
     backend: str
     dtype: DType
     width: int
+    # The width of the array that the rows are part of, if they are: its rows need only start on a run.
+    pitch: int = 0
 
     @property
     def lanes(self) -> int:
         """16 bytes on CUDA; in WGSL a pair, so that a word of 16-bit values has one writer."""
-        return math.gcd(self.width, 16 // self.dtype.itemsize if self.backend == "cuda" else 2)
+        return math.gcd(self.width, self.pitch, 16 // self.dtype.itemsize if self.backend == "cuda" else 2)
 
     @property
     def runs(self) -> int:
@@ -39,10 +41,18 @@ class Rows:
         return ceil_div(rows * self.runs, THREADS)
 
 
+class NormOptions(NamedTuple):
+    adds: bool
+    scales_x: bool
+    offsets_weight: bool
+    per_head: bool
+    gating: Literal["before", "after"] | None
+
+
 def addressing(**arrays: Array) -> dict[str, Any]:
     """The arguments by which a kernel finds row r of each array: `r / inner * outer_step + r % inner * inner_step`.
 
-    The arrays have one shape, and are packed if it has over three axes.
+    The arrays have the same outer axes, and are packed if they have over three.
     """
     values: dict[str, Any] = {}
     for name, array in arrays.items():
@@ -72,34 +82,61 @@ def _kernel(
     return Kernel(f"dense/{name}", arguments, overlaps_previous=True, **constants)
 
 
+def _floats(**wanted: bool) -> list[Scalar]:
+    return [Scalar(name, "f32") for name, is_used in wanted.items() if is_used]
+
+
 @functools.cache
-def embedding(rows: Rows) -> Kernel:
+def embedding(rows: Rows, scaled: bool) -> Kernel:
     buffers = Buffer("ids", I32), Buffer("table", rows.dtype)
     scalars = Scalar("table_step", "index"), Scalar("first"), Scalar("end"), Scalar("vocabulary")
-    return _kernel("embedding", rows, [], ["out"], *buffers, *scalars)
+    return _kernel("embedding", rows, [], ["out"], *buffers, *scalars, *_floats(scale=scaled), scaled=scaled)
 
 
 @functools.cache
-def quantized_embedding(rows: Rows, encoding: Encoding) -> Kernel:
+def quantized_embedding(rows: Rows, encoding: Encoding, scaled: bool) -> Kernel:
     buffers = Buffer("ids", I32), Buffer("weights", U32)
     scalars = Scalar("weight_stride", "index"), *plane_arguments(), Scalar("first"), Scalar("end"), Scalar("vocabulary")
-    return _kernel("quantized_embedding", rows, [], ["out"], *buffers, *scalars, encoding=encoding)
+    others = *buffers, *scalars, *_floats(scale=scaled)
+    return _kernel("quantized_embedding", rows, [], ["out"], *others, encoding=encoding, scaled=scaled)
 
 
 @functools.cache
-def rms_norm(rows: Rows, weight_type: DType, adds: bool) -> Kernel:
+def rms_norm(rows: Rows, weight_type: DType, options: NormOptions) -> Kernel:
     threads = min(max(32, 1 << (rows.runs - 1).bit_length()), 1024 if rows.backend == "cuda" else THREADS)
-    others = Buffer("weight", weight_type), Scalar("eps", "f32")
-    writes = ["residual", "out"] if adds else ["out"]
-    return _kernel("rms_norm", rows, ["x"], writes, *others, threads=threads, weight_type=weight_type, adds=adds)
+    scalars = _floats(eps=True, x_scale=options.scales_x, weight_offset=options.offsets_weight)
+    scalars += [Scalar("heads", "u32")] * options.per_head
+    reads = ["x", "gate"] if options.gating else ["x"]
+    writes = ["residual", "out"] if options.adds else ["out"]
+    constants = {"threads": threads, "weight_type": weight_type, **options._asdict()}
+    return _kernel("rms_norm", rows, reads, writes, Buffer("weight", weight_type), *scalars, **constants)
 
 
 @functools.cache
-def rope(half: Rows) -> Kernel:
-    """`half` describes half of a head."""
-    return _kernel("rope", half, ["x"], ["out"], Buffer("positions", I32), Buffer("table", F32), Scalar("length"))
+def rope(half: Rows, interleaved: bool) -> Kernel:
+    """`half` describes half of the lanes that turn."""
+    others = Buffer("positions", I32), Buffer("table", F32), Scalar("length")
+    return _kernel("rope", half, ["x"], ["out"], *others, interleaved=interleaved)
 
 
 @functools.cache
 def silu_gate(rows: Rows) -> Kernel:
     return _kernel("silu_gate", rows, ["gate", "up"], ["out"])
+
+
+@functools.cache
+def glu(rows: Rows, activation: str, interleaved: bool, clamps: bool) -> Kernel:
+    """`rows` describes the result."""
+    scalars = _floats(alpha=activation == "silu", limit=clamps, up_offset=True)
+    reads = ["both"] if interleaved else ["gate", "up"]
+    return _kernel("glu", rows, reads, ["out"], *scalars, activation=activation, interleaved=interleaved, clamps=clamps)
+
+
+@functools.cache
+def add(rows: Rows) -> Kernel:
+    return _kernel("add", rows, ["x", "y"], ["out"], *_floats(scale=True))
+
+
+@functools.cache
+def soft_cap(rows: Rows, caps: bool) -> Kernel:
+    return _kernel("soft_cap", rows, ["x"], ["out"], *_floats(scale=True, cap=caps), caps=caps)

@@ -12,7 +12,7 @@ from ..gemm.weights import Weights, as_one_expert, view_weights
 from . import kernels
 
 
-def look_up(call: Call, ids: Any, table: Sequence[Any], out: Any) -> Array:
+def look_up(call: Call, ids: Any, table: Sequence[Any], scale: float, out: Any) -> Array:
     """`table` is blocks of rows."""
     if not all(isinstance(block, Weight) and block.shape[1:] == table[0].shape[-1:] for block in table):
         raise call.error(f"expected a Weight [V, D], or blocks of one with the same D, got {table!r:.200}")
@@ -25,21 +25,21 @@ def look_up(call: Call, ids: Any, table: Sequence[Any], out: Any) -> Array:
     dtype = F32 if out is None else call.view("out", out, FLOATS).dtype
     result = call.output("out", out, (*ids.shape, width), dtype, "rows" if ids.ndim <= 2 else "packed")
     if call.on_cpu:
-        call.launches.append(partial(_on_host, ids, result, blocks))
+        call.launches.append(partial(_on_host, ids, scale, result, blocks))
     elif result.size:
         rows, first = kernels.Rows(call.limits.backend, dtype, width), 0
-        values = dict(kernels.addressing(out=result), ids=ids, vocabulary=vocabulary)
+        values = dict(kernels.addressing(out=result), ids=ids, vocabulary=vocabulary, scale=scale)
         for part in (part for block in blocks for _, _, part in block.split(call.limits.binding_bytes)):
-            kernel, end = kernels.quantized_embedding(rows, part.encoding), first + part.shape[1]
+            kernel, end = kernels.quantized_embedding(rows, part.encoding, scale != 1), first + part.shape[1]
             call.launch(kernel, rows.grid(ids.size), **values, **part.launch_values(), first=first, end=end)
             first = end
     return result
 
 
-def _on_host(ids: Array, out: Array, blocks: list[Weights]) -> None:
+def _on_host(ids: Array, scale: float, out: Array, blocks: list[Weights]) -> None:
     out.host[...] = 0
     first = 0
     for block in blocks:
         inside = (ids.host >= first) & (ids.host < first + block.shape[1])
-        out.host[inside] = block.decode(0, ids.host[inside] - first)
+        out.host[inside] = scale * block.decode(0, ids.host[inside] - first)
         first += block.shape[1]
