@@ -37,7 +37,7 @@ from .ops.sampling import (
     sample_probs,
     verify_chain,
 )
-from .ops.sort import argsort, sort, topk, topk_softmax
+from .ops.sort import argsort, sort, topk, topk_sigmoid, topk_softmax
 from .paged_kv import (
     BlockManager,
     CacheStats,
@@ -111,6 +111,7 @@ __all__ = [
     "selective_scan",
     "sort",
     "topk",
+    "topk_sigmoid",
     "topk_softmax",
     "verify_chain",
 ]

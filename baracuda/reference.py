@@ -12,7 +12,7 @@ from .ops.merge.reference import merge_state, merge_states
 from .ops.moe.reference import moe_gemm, moe_route, moe_sum
 from .ops.recurrent.reference import causal_conv1d, gated_delta_rule, gdn_gating, selective_scan
 from .ops.sampling.reference import apply_penalties, count_tokens, filter_probs, sample, sample_probs, verify_chain
-from .ops.sort.reference import argsort, sort, topk, topk_softmax
+from .ops.sort.reference import argsort, sort, topk, topk_sigmoid, topk_softmax
 
 __all__ = [
     "add",
@@ -47,6 +47,7 @@ __all__ = [
     "soft_cap",
     "sort",
     "topk",
+    "topk_sigmoid",
     "topk_softmax",
     "verify_chain",
 ]

@@ -38,6 +38,7 @@ CALLS = {
     bc.sort: lambda a, n: ([a((3, 16))], {"in_place": True}),
     bc.topk: lambda a, n: ([a((3, 16)), 2], {}),
     bc.topk_softmax: lambda a, n: ([a((3, 16)), 2], {}),
+    bc.topk_sigmoid: lambda a, n: ([a((3, 16)), 2], {"bias": a(16), "groups": 4, "top_groups": 2}),
     bc.moe_route: lambda a, n: ([a((3, 2), "i4"), 4], {}),
     bc.moe_gemm: lambda a, n: ([a((3, 16)), a((4, 8, 16)), a((3, 2), "i4")], {}),
     bc.moe_sum: lambda a, n: ([a((3, 2, 8))], {"out": a((3, 8))}),

@@ -64,17 +64,21 @@ def expert_products(
     weights[1] = np.nan
     has_expert = (ids >= 0) & (ids < experts)
     scales = np.where(has_expert, rng.random(ids.shape, np.float32), np.nan) if "weighted" in extras else None
-    exact = reference.moe_gemm(x, weights, ids, scales, transposed)
+    bias = 4 * _normal(rng, (experts, n), dtype) if "bias" in extras else None
+    exact = reference.moe_gemm(x, weights, ids, scales, transposed, bias=bias)
     plain = np.zeros(exact.shape, F32)
     for expert in np.unique(ids[has_expert]):
         (t, s), matrix = np.nonzero(ids == expert), weights[expert].astype(F32)
         sums = (x[t] if x.ndim == 2 else x[t, s]).astype(F32) @ (matrix if transposed else matrix.T)
         plain[t, s] = sums if scales is None else sums * scales[t, s, None]
+        if bias is not None:
+            added = bias[expert].astype(F32) * (1 if scales is None else scales[t, s, None])
+            plain[t, s] = plain[t, s].astype(dtype).astype(F32) + added
     on_device = [device.array(array) for array in (x, weights, ids)]
-    for kernel in _kernels(device, dtype, ids.size, n, k) if every_family else [None]:
+    for kernel in _kernels(device, dtype, ids.size, n, k) if every_family and bias is None else [None]:
         for routing in (on_device[2], moe_route(on_device[2], experts)) if every_family else [on_device[2]]:
             out = poisoned(device, exact.shape, dtype)
-            moe_gemm(on_device[0], on_device[1], routing, scales, transposed, out=out, kernel=kernel)
+            moe_gemm(on_device[0], on_device[1], routing, scales, transposed, bias=bias, out=out, kernel=kernel)
             yield Comparison(f"kernel={kernel}, {type(routing).__name__}", out.numpy(), exact, plain.astype(dtype))
 
 
@@ -90,6 +94,16 @@ def _sum(device: Device, *, dtype: DType, size: tuple[int, int, int]) -> Iterato
     parts = _normal(np.random.default_rng(size), size, dtype)
     out = moe_sum(device.array(parts), out=poisoned(device, size[::2], dtype))
     yield Comparison("out", out.numpy(), reference.moe_sum(parts), parts.astype(F32).sum(axis=1).astype(dtype))
+
+
+def _sum_with_shared(device: Device, *, dtype: DType, size: tuple[int, int, int]) -> Iterator[Comparison]:
+    rng = np.random.default_rng(size)
+    parts, shared, logits = _normal(rng, size, dtype), _normal(rng, size[::2], dtype), _normal(rng, (size[0], 5), F32)
+    logits[:2, 4] = 1000, -1000
+    for label, gate, placed in [("ungated", None, None), ("gated", logits[:, 4:], device.array(logits)[:, 4:])]:
+        out, exact = device.array(shared), reference.moe_sum(parts, shared=shared, shared_gate=gate)
+        moe_sum(device.array(parts), shared=out, shared_gate=placed, out=out)
+        yield Comparison(label, out.numpy(), exact, exact.astype(dtype))
 
 
 def _name(op: str, types: tuple[DType, ...], size: tuple[int, ...], extras: str) -> str:
@@ -120,6 +134,12 @@ _GEMM = [
     (BF16, (20, 2, 3, 33, 19), "transposed weighted"),
     (F32, (45, 2, 5, 68, 52), "weighted per-pair"),
 ]
+# The bias is added after the product, so these force no kernel.
+_BIASED = [
+    (BF16, (1, 8, 40, 72, 264), "bias weighted"),
+    (F16, (33, 2, 70, 35, 77), "bias strays per-pair"),
+    (F32, (45, 2, 5, 68, 52), "bias strays weighted per-pair"),
+]
 # (T, topk, E)
 _ROUTE = [((1, 8, 128), ""), ((701, 7, 33), "strays"), ((300, 1, 5), "one-expert")]
 # dtype, (T, topk, N)
@@ -127,7 +147,11 @@ _SUM = [(BF16, (9, 8, 264)), (F16, (5, 3, 77)), (F32, (7, 2, 66))]
 
 CASES = [
     *(Case(_name("linear", t, s, e), partial(linear_products, types=t, size=s, extras=e)) for t, s, e in _LINEAR),
-    *(Case(_name("gemm", (t,), s, e), partial(expert_products, dtype=t, size=s, extras=e)) for t, s, e in _GEMM),
+    *(
+        Case(_name("gemm", (t,), s, e), partial(expert_products, dtype=t, size=s, extras=e))
+        for t, s, e in _GEMM + _BIASED
+    ),
     *(Case(_name("route", (), s, e), partial(_route, size=s, extras=e)) for s, e in _ROUTE),
     *(Case(_name("sum", (t,), s, ""), partial(_sum, dtype=t, size=s)) for t, s in _SUM),
+    *(Case(_name("sum", (t,), s, "shared"), partial(_sum_with_shared, dtype=t, size=s)) for t, s in _SUM[:2]),
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ... import dtypes
 from ...backends import Device
 from ...dtypes import BF16, F16, F32, F64, I32, I64, U8, U32, DType, HostArray
-from ...ops.sort import argsort, reference, sort, topk, topk_softmax
+from ...ops.sort import argsort, reference, sort, topk, topk_sigmoid, topk_softmax
 from ..checker import Case, Comparison, poisoned
 
 
@@ -89,6 +90,21 @@ def topk_softmaxes(device: Device, *, dtype: DType, sizes: list[tuple[int, int, 
             yield Comparison(f"weights of {label}", weights.numpy(), exact, plain)
 
 
+def _topk_sigmoid(dtype: DType, experts: int, k: int, options: dict[str, Any], device: Device) -> Iterator[Comparison]:
+    rng = np.random.default_rng(experts)
+    fused = (2 * rng.standard_normal((12, experts + 3))).astype(dtype)
+    x = fused[:, 3:]
+    x[0], x[1], x[2, ::3], x[3, -1], x[4, 1:] = 0, -np.inf, np.inf, np.nan, -np.inf
+    # Biases far below zero tell a closed group from one whose scores are set to zero.
+    bias = (0.2 * rng.standard_normal(experts) - 2).astype(F32) if "groups" in options else None
+    for renormalize in (True, False):
+        out = poisoned(device, (12, k), F32), poisoned(device, (12, k), I32)
+        weights, indices = topk_sigmoid(device.array(fused)[:, 3:], k, renormalize, bias=bias, **options, out=out)
+        exact, order = reference.topk_sigmoid(x, k, renormalize, bias=bias, **options)
+        yield Comparison(f"indices, renormalize={renormalize}", indices.numpy(), order)
+        yield Comparison(f"weights, renormalize={renormalize}", weights.numpy(), exact, exact.astype(F32))
+
+
 # (rows, width)
 _SORT = {
     F32: [(3, 1), (300, 7), (37, 129), (3, 1500), (2, 4353)],
@@ -115,8 +131,15 @@ _TOPK_SOFTMAX = {
     F16: [(9, 33, 2)],
     BF16: [(9, 384, 8), (8, 200, 33)],
 }
+# dtype, experts, k, options
+_TOPK_SIGMOID: list[tuple[DType, int, int, dict[str, Any]]] = [
+    (F32, 256, 8, {"groups": 8, "top_groups": 4, "scale": 2.5}),
+    (BF16, 1024, 5, {"groups": 512, "top_groups": 3}),
+    (F16, 37, 6, {}),
+]
 
 CASES = [
+    *(Case(f"sort/topk-sigmoid-{row[1]}", partial(_topk_sigmoid, *row)) for row in _TOPK_SIGMOID),
     *(Case(f"sort/sort-{dtypes.SHORT_NAMES[t]}", partial(sorts, dtype=t, shapes=s)) for t, s in _SORT.items()),
     *(Case(f"sort/topk-{dtypes.SHORT_NAMES[t]}", partial(topks, dtype=t, sizes=s)) for t, s in _TOPK.items()),
     *(

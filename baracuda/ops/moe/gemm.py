@@ -9,7 +9,9 @@ from ..gemm.launch import record
 from ..gemm.rows import place_rows
 from ..gemm.spec import Gemm, Grouping, check_operands
 from ..gemm.weights import Weights, array_of, place_weights, view_weights
+from ..overlap import apart_from
 from ..repeat import remembered
+from .bias import record_bias
 from .routing import MAX_EXPERTS, Routing, check_pairs
 
 
@@ -21,6 +23,7 @@ def moe_gemm(
     topk_weights: Any = None,
     transposed: bool = False,
     *,
+    bias: Any = None,
     out: Any = None,
     activations: str | None = None,
     kernel: str | None = None,
@@ -31,11 +34,12 @@ def moe_gemm(
 
     x is [T, K] or [T, topk, K] and the weights are [E, N, K], or [E, K, N] if `transposed`. Expert -1 gives zeros.
     `expert_ids` is [T, topk], or a Routing made from it. `kernel` forces a kernel.
+    `bias` [E, N] is added to each product, and weighted with it.
     The weights may be a quantised `Weight`, and `activations` then allows rounding x to "int8" or "fp8".
     """
     routing = expert_ids if isinstance(expert_ids, Routing) else None
     ids = expert_ids if routing is None else routing.expert_ids
-    call = Call("moe_gemm", device, stream, x, array_of(weights), ids, topk_weights, out)
+    call = Call("moe_gemm", device, stream, x, array_of(weights), ids, topk_weights, bias, out)
     x, weights = call.floats("x", x), view_weights(call, "weights", weights)
     transposed = call.flag("transposed", transposed)
     if len(weights.shape) != 3 or not 1 <= weights.shape[0] <= MAX_EXPERTS:
@@ -55,7 +59,8 @@ def moe_gemm(
         grouping = Grouping(call.indices("expert_ids", ids, -1, experts).strided((rows,)))
     else:
         grouping = _grouping_of(call, routing, experts, rows)
-    scales = None if topk_weights is None else _scales(call, topk_weights, pairs)
+    scales = None if topk_weights is None else _floats(call, "topk_weights", topk_weights, pairs).strided((rows,))
+    bias = None if bias is None else _floats(call, "bias", bias, (experts, n))
 
     result = call.output("out", out, (*pairs, n), x.dtype)
     if x.ndim == 2:
@@ -64,7 +69,12 @@ def moe_gemm(
         inputs, rows_per_x = _pair_rows(call, x), 1
     weights = place_weights(call, "weights", weights)
     flat = result.strided((rows, n))
+    if bias is not None:
+        # These are read after the product is written.
+        bias, scales = apart_from(call, bias, flat), None if scales is None else apart_from(call, scales, flat)
     record(call, Gemm(inputs, weights, flat, None, None, scales, grouping, rows_per_x, activations), kernel)
+    if bias is not None:
+        record_bias(call, bias, grouping, scales, flat)
     return call.finish(result)
 
 
@@ -78,12 +88,11 @@ def _grouping_of(call: Call, routing: Routing, experts: int, rows: int) -> Group
     )
 
 
-def _scales(call: Call, topk_weights: Any, pairs: tuple[int, ...]) -> Array:
-    view = call.view("topk_weights", topk_weights)
-    if view.shape != pairs:
-        raise call.error(f"expected topk_weights of shape {pairs}, got {view.shape}")
-    placed = call.values("topk_weights", view, view.dtype if view.dtype in dtypes.FLOATS else dtypes.F32)
-    return placed.strided((view.size,))
+def _floats(call: Call, name: str, x: Any, shape: tuple[int, ...]) -> Array:
+    view = call.view(name, x)
+    if view.shape != shape:
+        raise call.error(f"expected {name} of shape {shape}, got {view.shape}")
+    return call.values(name, view, view.dtype if view.dtype in dtypes.FLOATS else dtypes.F32)
 
 
 def _pair_rows(call: Call, x: Array) -> Array:

@@ -22,9 +22,15 @@ def moe_route(expert_ids: ArrayLike, num_experts: int) -> Routing:
 
 
 def moe_gemm(
-    x: ArrayLike, weights: Any, expert_ids: Any, topk_weights: ArrayLike | None = None, transposed: bool = False
+    x: ArrayLike,
+    weights: Any,
+    expert_ids: Any,
+    topk_weights: ArrayLike | None = None,
+    transposed: bool = False,
+    *,
+    bias: ArrayLike | None = None,
 ) -> NDArray[np.float64]:
-    """out[t, s] = weights[expert_ids[t, s]] @ x[t(, s)] * topk_weights[t, s]; zeros where there is no expert."""
+    """out[t, s] = (weights[e] @ x[t(, s)] + bias[e]) * topk_weights[t, s] for e = expert_ids[t, s], or zeros."""
     if isinstance(expert_ids, Routing):
         unsorted = np.argsort(plain(expert_ids.sorted_token_ids))
         expert_ids = plain(expert_ids.expert_ids)[unsorted].reshape(expert_ids.shape)
@@ -32,14 +38,18 @@ def moe_gemm(
     matrices = matrices.swapaxes(1, 2) if transposed else matrices
     inputs = np.broadcast_to(inputs[:, None] if inputs.ndim == 2 else inputs, (*ids.shape, inputs.shape[-1]))
     scales = np.ones(ids.shape) if topk_weights is None else wide(topk_weights)
+    biases = np.zeros(matrices.shape[:2]) if bias is None else wide(bias)
     out = np.zeros((*ids.shape, matrices.shape[1]))
     for expert, matrix in enumerate(matrices):
         chosen = ids == expert
         if chosen.any():
-            out[chosen] = inputs[chosen] @ wide(matrix).T * scales[chosen, None]
+            out[chosen] = (inputs[chosen] @ wide(matrix).T + biases[expert]) * scales[chosen, None]
     return out
 
 
-def moe_sum(parts: ArrayLike) -> NDArray[np.float64]:
-    """[T, topk, N] summed over topk."""
-    return np.asarray(wide(parts).sum(axis=1))
+def moe_sum(
+    parts: ArrayLike, *, shared: ArrayLike | None = None, shared_gate: ArrayLike | None = None
+) -> NDArray[np.float64]:
+    """[T, topk, N] summed over topk, plus sigmoid(shared_gate) * shared."""
+    share = 1.0 if shared_gate is None else np.exp(-np.logaddexp(0.0, -wide(shared_gate))).reshape(-1, 1)
+    return np.asarray(wide(parts).sum(axis=1) + (0.0 if shared is None else share * wide(shared)))

@@ -1,4 +1,4 @@
-"""argsort, sort, topk and topk_softmax. Each works along the last axis."""
+"""argsort, sort, topk and the routers' top-k. Each works along the last axis."""
 
 import math
 from typing import Any
@@ -11,6 +11,8 @@ from ...layouts import switch, whole_number
 from ..call import Call
 from ..overlap import apart_from
 from ..repeat import remembered
+from ..scalars import finite
+from . import sigmoid
 from .launch import record
 from .spec import KEY_TYPES, MAX_SOFTMAX_WIDTH, MAX_WIDTH, Ranking
 
@@ -72,6 +74,52 @@ def topk_softmax(
         keys = call.values("x", keys, dtypes.F32)
     keys = _place(call, keys, weights, indices)
     record(call, Ranking(keys, _rows(indices), True, None, _rows(weights), call.flag("renormalize", renormalize)))
+    return call.finish(weights, indices)
+
+
+@remembered
+def topk_sigmoid(
+    x: Any,
+    k: int,
+    renormalize: bool = True,
+    *,
+    bias: Any = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    scale: float = 1.0,
+    out: Any = None,
+    device: Any = None,
+    stream: Any = None,
+) -> Any:
+    """(float32 weights, indices) of the k experts with the largest `sigmoid(x) + bias`, for logits x [..., E].
+
+    The experts form `groups` equal runs, and only the `top_groups` whose two largest sum highest are chosen from.
+    A weight is `scale * sigmoid(x)`, with `renormalize` over the sum of the k sigmoids. E is at most 1,024.
+    """
+    call = Call("topk_sigmoid", device, stream, x, bias, *_arrays_in(out))
+    keys = _keys(call, x, sigmoid.MAX_EXPERTS)
+    shape, experts = _top_shape(call, keys, k), keys.shape[-1]
+    groups = whole_number(call.op, "groups", groups, 1)
+    top_groups = groups if top_groups is None else whole_number(call.op, "top_groups", top_groups, 1)
+    if experts % groups or top_groups > groups:
+        raise call.error(
+            f"expected top_groups <= groups, which divide {experts} experts, got {top_groups} and {groups}"
+        )
+    if top_groups < groups and experts < 2 * groups:
+        raise call.error(f"expected groups of at least two experts, got {groups} groups of {experts} in all")
+    if shape[-1] > (candidates := experts // groups * top_groups):
+        raise call.error(f"expected k to be at most the {candidates} experts of the top groups, got {k}")
+    router = sigmoid.Router(groups, top_groups, call.flag("renormalize", renormalize), finite(call, "scale", scale))
+    weights, indices = _outputs(call, call.outs(out, 2), "weights", shape, dtypes.F32)
+    if bias is not None:
+        bias = call.view("bias", bias)
+        if bias.shape != (experts,):
+            raise call.error(f"expected bias of shape ({experts},), got {bias.shape}")
+        bias = call.values("bias", bias, bias.dtype if bias.dtype in dtypes.FLOATS else dtypes.F32)
+        bias = apart_from(call, bias, weights, indices)
+    if keys.dtype not in dtypes.FLOATS:
+        keys = call.values("x", keys, dtypes.F32)
+    sigmoid.record(call, router, _place(call, keys, weights, indices), bias, _rows(weights), _rows(indices))
     return call.finish(weights, indices)
 
 

@@ -9,7 +9,7 @@ from .spec import Ranking
 
 def rank(ranking: Ranking) -> None:
     x = ranking.x.host
-    codes = ~_codes(x) if ranking.descending else _codes(x)
+    codes = ~order_codes(x) if ranking.descending else order_codes(x)
     indices = np.argsort(codes, kind="stable")[:, : ranking.keep]
     ranking.indices.host[...] = indices
     if ranking.values is not None:
@@ -20,7 +20,7 @@ def rank(ranking: Ranking) -> None:
         ranking.weights.host[...] = _softmax(kept, kept if ranking.renormalize else logits)
 
 
-def _codes(x: HostArray) -> HostArray:
+def order_codes(x: HostArray) -> HostArray:
     """Integers in the order of the values. The two zeros have one code, and every NaN has the largest."""
     if x.dtype in dtypes.INTEGERS:
         return x

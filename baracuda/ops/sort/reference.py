@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..plain import plain, wide
 
-__all__ = ["argsort", "sort", "topk", "topk_softmax"]
+__all__ = ["argsort", "sort", "topk", "topk_sigmoid", "topk_softmax"]
 
 
 def _exact(x: ArrayLike) -> NDArray[Any]:
@@ -47,3 +47,27 @@ def topk_softmax(x: ArrayLike, k: int, renormalize: bool = True) -> tuple[NDArra
         terms = np.exp(np.where(logits == largest, 0.0, logits - largest))
     weights = np.where(largest == -np.inf, 0.0, terms / terms.sum(axis=-1, keepdims=True))
     return weights[..., :k], indices[..., :k]
+
+
+@np.errstate(invalid="ignore")
+def topk_sigmoid(
+    x: ArrayLike,
+    k: int,
+    renormalize: bool = True,
+    *,
+    bias: ArrayLike | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    scale: float = 1.0,
+) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
+    """Sigmoid weights of the k best experts by sigmoid(x) + bias, among the groups whose two best sum highest."""
+    scores = np.exp(-np.logaddexp(0.0, -wide(x)))
+    merits = scores + (0.0 if bias is None else wide(bias))
+    indices = np.zeros((*scores.shape[:-1], k), np.int32)
+    for row in np.ndindex(scores.shape[:-1]):
+        members = np.arange(scores.shape[-1]).reshape(groups, -1)
+        best_groups = argsort(topk(merits[row][members], 2)[0].sum(axis=1), descending=True)[:top_groups]
+        candidates = np.sort(members[best_groups], axis=None)
+        indices[row] = candidates[topk(merits[row][candidates], k)[1]]
+    weights = np.take_along_axis(scores, indices, axis=-1)
+    return scale * weights / (weights.sum(axis=-1, keepdims=True) + 1e-20 if renormalize else 1.0), indices
