@@ -23,6 +23,7 @@ QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "sliding_
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "sliding_window": 5}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 HARMLESS = [
     *(
         f"model.layers.0.self_attn.{name}"
@@ -60,6 +61,10 @@ def change_tensors(folder, changes):
         QWEN3 | {"use_sliding_window": True, "max_window_layers": 0, "attention_bias": True},
         {"architectures": None, "sliding_window": 5, "hidden_act": "swish", "rms_norm_eps": 0.1},
         {"rope_scaling": LLAMA3},
+        {"rope_scaling": YARN},
+        {"rope_scaling": YARN | {"factor": None, "truncate": False, "beta_fast": 4, "beta_slow": 0.5}},
+        {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+        {"rope_scaling": YARN | {"attention_factor": 0.8}},
         {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}, "original_max_position_embeddings": 16},
         {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_parameters": {"rope_theta": 9.0}, "rope_theta": 50.0},
     ],
@@ -103,7 +108,7 @@ def test_the_weights_come_from_the_file_that_transformers_reads(tmp_path, change
         ({"is_causal": False}, bc.Unsupported, "is_causal"),
         ({"configuration_files": ["config.4.0.0.json"]}, bc.Unsupported, "configuration_files"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, bc.Unsupported, "per_layer_config"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, bc.Unsupported, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, bc.Unsupported, "dynamic"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, bc.Unsupported, "partial_rotary_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, bc.Unsupported, "rope_parameters"),
         ({"quantization_config": {"bits": 4}}, bc.Unsupported, "quantization_config"),

@@ -52,7 +52,7 @@ def test_a_file_gives_the_logits_of_its_values(tmp_path, change, metadata, types
 
 
 def test_matrices_stay_quantised_and_those_of_one_type_are_fused(folder):
-    qkv = models.Model.load(write_gguf(folder, types=mixed), device="cpu").layers[0].qkv
+    qkv = models.Model.load(write_gguf(folder, types=mixed), device="cpu").layers[0].mixer.qkv
     assert [(block.format, block.shape) for block in qkv.blocks] == [("Q4_0", (96, 64)), ("Q8_0", (32, 64))]
 
 

@@ -84,7 +84,7 @@ def test_weights_beyond_the_binding_limit_are_split(tmp_path, floor, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(floor, "limits", dataclasses.replace(floor.limits, binding_bytes=128 * 32 * 4))
         model = models.Model.load(tmp_path, device=floor)
-    assert (len(model.embedding), len(model.head.blocks), len(model.layers[0].gate_up.blocks)) == (3, 3, 2)
+    assert (len(model.embedding), len(model.head.blocks), len(model.layers[0].mlp.gate_up.blocks)) == (3, 3, 2)
     np.testing.assert_allclose(models.logits(model, IDS), exact, atol=1e-4)
 
 

@@ -181,7 +181,7 @@ def test_a_format_gives_its_values(tmp_path, format):
     checkpoint = models.Checkpoint(packed)
     for name, values in load_file(plain / "model.safetensors").items():
         np.testing.assert_array_equal(checkpoint.tensor(name, values.shape), values)
-    assert [type(block) for block in models.Model.load(packed, device="cpu").layers[0].qkv.blocks] == [bc.Weight]
+    assert [type(block) for block in models.Model.load(packed, device="cpu").layers[0].mixer.qkv.blocks] == [bc.Weight]
     np.testing.assert_allclose(logits(packed), logits(plain), atol=1e-3)
 
 
@@ -231,7 +231,7 @@ def test_quantize_rounds_the_layers_matrices(tmp_path, monkeypatch, format):
     monkeypatch.setattr(placement, "_MAX_QUANTIZED_BYTES", 8192)
     folder = write_checkpoint(tmp_path, **SIZES)
     model, floats = models.Model.load(folder, device="cpu", quantize=format), load_file(folder / "model.safetensors")
-    blocks = model.layers[0].gate_up.blocks
+    blocks = model.layers[0].mlp.gate_up.blocks
     assert len(blocks) > 1 and all(block.format == format and block.nbytes <= 8192 for block in blocks)
     floats |= {name: bc.Weight.quantize(w, format, "cpu").numpy() for name, w in floats.items() if "proj" in name}
     write_files(folder, {"model.safetensors": save(floats)})

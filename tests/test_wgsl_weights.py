@@ -7,7 +7,7 @@ from stand_in import StandIn
 import baracuda as bc
 from baracuda.backends import Limits
 from baracuda.conformance.cases.weights import random_weight
-from baracuda.models.model import Linear
+from baracuda.models.layers.linear import Linear
 
 
 def normal(*shape):

@@ -5,8 +5,8 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-import baracuda as bc
 from baracuda import models
+from baracuda.models.model import tensor_shapes
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -26,14 +26,9 @@ def write_checkpoint(folder, **changes):
     import tokenizers
 
     config, rng, tensors = CONFIG | changes, np.random.default_rng(0), {}
-
-    def draw(shapes):
-        for name, shape in shapes.items():
-            mean, spread = (0, 1.5 * shape[1] ** -0.5) if len(shape) == 2 else (1, 0.1)
-            tensors[name] = rng.normal(mean, spread, shape).astype(np.float32)
-        return (bc.device("cpu").empty(1),)
-
-    models.Model(models.ModelConfig.from_dict(config), draw)
+    for name, shape in tensor_shapes(models.ModelConfig.from_dict(config)).items():
+        mean, spread = (0, 1.5 * shape[1] ** -0.5) if len(shape) == 2 else (1, 0.1)
+        tensors[name] = rng.normal(mean, spread, shape).astype(np.float32)
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))

@@ -1,7 +1,6 @@
 """Compile the kernels for a model's shapes ahead of its first request. Only quantised weights are downloaded."""
 
 import argparse
-import dataclasses
 import time
 
 import numpy as np
@@ -29,8 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
     config, placement = checkpoint.config, Placement.of(checkpoint, device, arguments.dtype, arguments.quantize)
     if checkpoint._tensors.is_quantized:  # Each of its matrices may have a format of its own.
         model = Model.load(checkpoint, device=device, dtype=arguments.dtype)
-    else:  # Layers differ only by their window, so one of each kind reaches every kernel.
-        model = blank_model(dataclasses.replace(config, windows=tuple(set(config.windows))), placement)
+    else:
+        model = blank_model(config, placement)
     engine = Engine(model, kv_dtype=arguments.kv_dtype, max_running=arguments.batch_size)
     longest = min(engine.scheduler.max_step_tokens, config.context_length - 2)
     batches = [(size, 1) for size in _sizes(engine.scheduler.max_running)] + [(1, n) for n in _sizes(longest)]

@@ -1,24 +1,34 @@
 """The forward pass over a packed batch of tokens. It allocates no activations, so a graph can replay it."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import baracuda as bc
 from baracuda import dtypes
+from baracuda.paged_kv import Step
 
 from .inputs import StepInputs
+from .layers.base import KV, Block, Heads, Scratch, blocks_of
+from .layers.residual_stream import residual_stream
 from .model import Model
-from .residual_stream import residual_stream
+from .rope import Rope
 
-# One plan for each `window_left` among the layers.
-Plans = dict[int | None, bc.AttentionPlan]
+
+@dataclass(frozen=True, eq=False)
+class Plans:
+    """What steps of one kind share: a plan for each kind of attention among the layers."""
+
+    attention: dict[tuple[KV, Heads], bc.AttentionPlan]
 
 
 def make_cache(model: Model, num_pages: int, page_size: int, kv_dtype: Any) -> bc.PagedKVCache:
+    kinds = [block.cache for block in blocks_of(model.layers) if isinstance(block.cache, KV)]
     return bc.PagedKVCache(
-        num_layers=model.config.num_layers,
-        num_kv_heads=model.config.num_kv_heads,
-        head_dim=model.config.head_dim,
+        num_layers=len(kinds),
+        num_kv_heads=kinds[0].num_kv_heads,
+        head_dim=kinds[0].head_dim,
+        latent_dim=kinds[0].latent_dim,
         num_pages=num_pages,
         page_size=page_size,
         dtype=model.dtype if kv_dtype is None else kv_dtype,
@@ -30,82 +40,123 @@ class ForwardPass:
     """Computes up to `max_tokens` tokens into `cache`, and the logits of up to `max_rows` of them."""
 
     def __init__(self, model: Model, cache: bc.PagedKVCache, max_tokens: int, max_rows: int) -> None:
-        self.model, self.cache = model, cache
+        self.model, self.cache, self._blocks = model, cache, blocks_of(model.layers)
         config, device = model.config, model.device
         self.max_length = min(config.context_length, cache.num_pages * cache.page_size)
-        self.inputs = StepInputs(device, max_tokens, tokens="i4", positions="i4", slots="i4", rows="i4")
-        self._rope_table = device.array(bc.dense.rope_table(config.rope_frequencies, self.max_length))
-        shapes = [
-            *[(config.hidden_size,)] * 3,
-            ((config.num_heads + 2 * config.num_kv_heads) * config.head_dim,),
-            (config.num_heads * config.head_dim,),
-            (2 * config.intermediate_size,),
-            (config.intermediate_size,),
-        ]
-        self._activations = [device.empty((max_tokens, *shape), model.dtype) for shape in shapes]
+        self.inputs = StepInputs(device, max(max_tokens, max_rows), tokens="i4", positions="i4", slots="i4", rows="i4")
+        self.cache_layers = {block: i for i, block in enumerate(block for block in self._blocks if block.cache)}
+        ropes = {rope for block in self._blocks for rope in block.ropes}
+        self.rope_tables = {rope: device.array(rope.table(self.max_length)) for rope in ropes}
         # Attention reads 8-bit KV with any queries, but a float type only with queries of that type.
-        self._attention_dtype = cache.dtype if cache.dtype in dtypes.FLOATS else model.dtype
-        casts = 0 if self._attention_dtype == model.dtype else 2
-        heads = (max_tokens, config.num_heads, config.head_dim)
-        self._cast_heads = [device.empty(heads, self._attention_dtype) for _ in range(casts)]
+        self.attention_dtype = cache.dtype if cache.dtype in dtypes.FLOATS else model.dtype
+        self._attentions = dict.fromkeys(map(_attention_of, filter(_attends, self._blocks)))
+        wanted = {scratch for block in self._blocks for scratch in block.scratch}
+        if self.attention_dtype != model.dtype:
+            wanted.update(*(_casts(*attention, self.attention_dtype) for attention in self._attentions))
+        self.scratch = {
+            each: device.empty((max_tokens, *each.shape), model.dtype if each.dtype is None else each.dtype)
+            for each in wanted
+        }
+        self._stream = [device.empty((max(max_tokens, max_rows), config.hidden_size), model.dtype) for _ in range(3)]
+        # The models were trained with this factor rounded to their type.
+        self._embedding_scale = float(model.dtype.type(config.family.embedding_scale))
         self._logits = device.empty((max_rows, config.vocab_size), "float32")
 
-    def plan(self, table: bc.PageTable, q_lens: Any, cascade: bool = False, **capacities: Any) -> Plans:
-        config = self.model.config
-        return {
-            window: bc.AttentionPlan(
-                table,
-                q_lens,
-                num_heads=config.num_heads,
-                num_kv_heads=config.num_kv_heads,
-                head_dim=config.head_dim,
-                dtype=self._attention_dtype,
-                kv_dtype=self.cache.dtype,
-                device=self.model.device,
-                causal=True,
-                window_left=window,
-                cascade=cascade and window is None,
-                **capacities,
-            )
-            for window in dict.fromkeys(config.windows)
-        }
+    def plan(self, step: Step, cascade: bool = False, **capacities: Any) -> Plans:
+        """`capacities` are those of `AttentionPlan`. Within them, a captured run stays valid across `update`."""
+        return Plans(
+            {
+                (kv, heads): bc.AttentionPlan(
+                    step.table,
+                    step.q_lens,
+                    num_heads=heads.num_heads,
+                    num_kv_heads=kv.num_kv_heads,
+                    head_dim=kv.head_dim,
+                    v_head_dim=kv.latent_dim,
+                    dtype=self.attention_dtype,
+                    kv_dtype=self.cache.dtype,
+                    device=self.model.device,
+                    causal=True,
+                    window_left=kv.window,
+                    scale=heads.scale,
+                    soft_cap=heads.soft_cap,
+                    cascade=cascade and kv.window is None,
+                    **capacities,
+                )
+                for kv, heads in self._attentions
+            }
+        )
+
+    def update(self, plans: Plans, step: Step) -> None:
+        for plan in plans.attention.values():
+            plan.update(step.table, step.q_lens)
+
+    def upload(self, step: Step, rows: Any) -> None:
+        """Make this the step that `run` computes. `rows` are the tokens whose logits it returns."""
+        self.inputs.upload(tokens=step.tokens, positions=step.positions, slots=step.slots, rows=rows)
 
     def run(self, plans: Plans, tokens: int, rows: int) -> bc.Array:
-        """Compute the first `tokens` tokens of `inputs`; return f32 logits for the first `rows` of its rows."""
-        model, cache, config = self.model, self.cache, self.model.config
-        eps = config.norm_eps
-        ids, positions, slots = (self.inputs.first(tokens, name) for name in ("tokens", "positions", "slots"))
-        residual, normed, update, qkv, attended, gate_up, activated = (a[:tokens] for a in self._activations)
-        heads, attended_heads = (a.reshape(tokens, -1, config.head_dim) for a in (qkv, attended))
-        qk, v = heads[:, : -config.num_kv_heads], heads[:, -config.num_kv_heads :]
-        q, k = qk[:, : config.num_heads], qk[:, config.num_heads :]
-
-        bc.dense.embedding(ids, model.embedding, out=residual)
-        stream = residual_stream(residual, normed, update, eps)
-        for index, layer in enumerate(model.layers):
-            stream.project(layer.attention_norm, layer.qkv, qkv)
-            if config.qk_norm:
-                bc.dense.rms_norm(q, layer.q_norm, eps=eps, out=q)
-                bc.dense.rms_norm(k, layer.k_norm, eps=eps, out=k)
-            bc.dense.rope(qk, positions, self._rope_table, out=qk)
-            cache.write(index, slots, k, v)
-            self._attend(plans[config.windows[index]], index, q, attended_heads)
-            stream.add(layer.output, attended)
-            stream.project_gated(layer.mlp_norm, layer.gate_up, gate_up, activated)
-            stream.add(layer.down, activated)
-        normed = stream.normed(model.final_norm)
-
+        """Compute the first `tokens` tokens; return f32 logits for the first `rows` rows. Both may be padded."""
+        model, family = self.model, self.model.config.family
+        residual, normed, update = (array[:tokens] for array in self._stream)
+        bc.dense.embedding(
+            self.inputs.first(tokens, "tokens"), model.embedding, scale=self._embedding_scale, out=residual
+        )
+        stream, batch = residual_stream(residual, normed, update, family.residual_scale), _Batch(self, plans, tokens)
+        for block in self._blocks:
+            block(stream, batch)
         logits = self._logits[:rows]
         if rows:
-            model.head(bc.dense.embedding(self.inputs.first(rows, "rows"), normed, out=update[:rows]), logits)
+            normed = stream.normed(model.final_norm)
+            model.head(bc.dense.embedding(self.inputs.first(rows, "rows"), normed, out=self._stream[2][:rows]), logits)
+            if family.logit_cap is not None or family.logit_scale != 1:
+                bc.dense.soft_cap(logits, family.logit_cap, scale=family.logit_scale, out=logits)
         return logits
 
-    def _attend(self, plan: bc.AttentionPlan, layer: int, q: bc.Array, out: bc.Array) -> None:
-        k_scale, v_scale = self.cache.scales(layer)
-        attend = partial(plan.run, k_scale=k_scale, v_scale=v_scale)
-        if self._cast_heads:
-            cast_q, cast_out = (array[: len(q)] for array in self._cast_heads)
-            attend(bc.dense.cast(q, cast_q.dtype, out=cast_q), *self.cache.pages(layer), out=cast_out)
-            bc.dense.cast(cast_out, out.dtype, out=out)
+
+class _Batch:
+    """One run of a pass, as its blocks see it: the `Batch` of `layers/base.py`."""
+
+    def __init__(self, forward: ForwardPass, plans: Plans, tokens: int) -> None:
+        self._forward, self._plans = forward, plans
+        self._positions, self._slots = (forward.inputs.first(tokens, name) for name in ("positions", "slots"))
+        self._scratch = {each: array[:tokens] for each, array in forward.scratch.items()}
+        self.sequences: dict[str, Any] = {}
+
+    def scratch(self, block: Block) -> list[bc.Array]:
+        return [self._scratch[each] for each in block.scratch]
+
+    def rotate(self, rope: Rope, x: bc.Array) -> None:
+        table = self._forward.rope_tables[rope]
+        bc.dense.rope(x, self._positions, table, rotary_dim=rope.width, interleaved=rope.interleaved, out=x)
+
+    def attend(
+        self, block: Block, q: bc.Array, k: bc.Array, v: bc.Array | None, out: bc.Array, sinks: bc.Array | None = None
+    ) -> None:
+        cache, layer, dtype = self._forward.cache, self._forward.cache_layers[block], self._forward.attention_dtype
+        cache.write(layer, self._slots, k, v)
+        attention, (k_scale, v_scale) = _attention_of(block), cache.scales(layer)
+        attend = partial(self._plans.attention[attention].run, k_scale=k_scale, v_scale=v_scale, sinks=sinks)
+        if dtype == q.dtype:
+            attend(q, *cache.pages(layer), out=out)
         else:
-            attend(q, *self.cache.pages(layer), out=out)
+            cast_q, cast_out = (self._scratch[each] for each in _casts(*attention, dtype))
+            attend(bc.dense.cast(q, dtype, out=cast_q), *cache.pages(layer), out=cast_out)
+            bc.dense.cast(cast_out, out.dtype, out=out)
+
+
+def _attends(block: Block) -> bool:
+    return isinstance(block.cache, KV)
+
+
+def _attention_of(block: Block) -> tuple[KV, Heads]:
+    assert isinstance(block.cache, KV) and block.heads is not None
+    return block.cache, block.heads
+
+
+def _casts(kv: KV, heads: Heads, dtype: dtypes.DType) -> tuple[Scratch, Scratch]:
+    """Attention's queries and output in the cache's type."""
+    return (
+        Scratch("cast_q", (heads.num_heads, kv.head_dim), dtype),
+        Scratch("cast_out", (heads.num_heads, kv.latent_dim or kv.head_dim), dtype),
+    )

@@ -1,9 +1,9 @@
-"""A model's weights on a device, with the projections that share an input fused."""
+"""A model's weights on a device, in the layers that its family makes of them."""
 
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, cast
+import re
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,52 +11,19 @@ import baracuda as bc
 
 from .checkpoint import Checkpoint, as_checkpoint
 from .config import ModelConfig
-from .placement import Block, Placement, cache_bytes
+from .layers.base import blocks_of
+from .layers.linear import Linear
+from .layers.norm import RMSNorm
+from .layers.weights import Placeholders, Weights
+from .placement import Placement, cache_bytes
 from .progress import loading_bar
-from .tensors import Shape, Tensor
-
-# Puts the named tensors on the device, one below the other, in as many blocks of rows as it needs.
-WeightSource = Callable[[dict[str, Shape]], tuple[Block, ...]]
+from .tensors import Conversion, Shape, Tensor, WeightSource, zeros
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-@dataclass(frozen=True)
-class Linear:
-    """`x @ weight.T + bias`, for a weight in blocks of rows."""
-
-    blocks: tuple[Block, ...]
-    bias: bc.Array | None = None
-
-    def __call__(self, x: bc.Array, out: bc.Array) -> None:
-        # Without matrix units, integer products are far faster. A float32 model is never rounded.
-        activations = "int8" if x.device.backend == "wgpu" and x.dtype.itemsize == 2 else None
-        for block, bias, part in self.parts(out):
-            bc.dense.linear(x, block, bias=bias, out=part, activations=activations)
-
-    def parts(self, out: bc.Array) -> Iterator[tuple[bc.Array | bc.Weight, bc.Array | None, bc.Array]]:
-        """Each block, with its columns of the bias and of `out`."""
-        first = 0
-        for block in self.blocks:
-            columns = slice(first, first + block.shape[0])
-            yield block, None if self.bias is None else self.bias[columns], out[:, columns]
-            first = columns.stop
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: bc.Array
-    qkv: Linear
-    q_norm: bc.Array | None
-    k_norm: bc.Array | None
-    output: Linear
-    mlp_norm: bc.Array
-    gate_up: Linear
-    down: Linear
-
-
 class Model:
-    """The weights of a Llama, Mistral, Qwen2 or Qwen3 model. `Engine` and `logits` run it."""
+    """The weights of a model. `Engine` and `logits` run it."""
 
     def __init__(self, config: ModelConfig, weights: WeightSource) -> None:
         if not isinstance(config, ModelConfig) or not callable(weights):
@@ -67,10 +34,11 @@ class Model:
         self.config = config
         table = (config.vocab_size, config.hidden_size)
         self.embedding = weights({_EMBEDDING: table})
-        self.layers = [_layer(config, weights, f"model.layers.{i}") for i in range(config.num_layers)]
-        self.final_norm = _vector(weights, {"model.norm.weight": (config.hidden_size,)})
+        self.layers = config.family.layers(config, weights)
+        norm = Weights(weights).array({"model.norm.weight": (config.hidden_size,)})
+        self.final_norm = RMSNorm.with_offset(norm, config.norm_eps, config.family.norm_offset)
         self.head = Linear(self.embedding if config.tied_embeddings else weights({_HEAD: table}))
-        self.device, self.dtype = self.final_norm.device, self.final_norm.dtype
+        self.device, self.dtype = norm.device, norm.dtype
 
     @classmethod
     def load(
@@ -92,8 +60,8 @@ class Model:
         total = sum(placement.nbytes(name, tensor) for name, tensor in tensors.items())
         with loading_bar(total, cache_bytes(config, 1, placement.dtype)) as advance:
 
-            def weights(shapes: dict[str, Shape]) -> tuple[Block, ...]:
-                blocks = placement.place({name: tensors[name] for name in shapes})
+            def weights(shapes: dict[str, Shape], convert: Conversion | None = None) -> tuple[Any, ...]:
+                blocks = placement.place({name: tensors[name] for name in shapes}, convert)
                 advance(sum(placement.nbytes(name, tensors[name]) for name in shapes))
                 return blocks
 
@@ -101,8 +69,18 @@ class Model:
 
 
 def blank_model(config: ModelConfig, placement: Placement) -> Model:
-    """Zeros, stored as those of an ordinary checkpoint would be."""
-    return Model(config, lambda shapes: placement.place({name: _zeros(shape) for name, shape in shapes.items()}))
+    """Zeros, stored as those of an ordinary checkpoint would be, in one layer of each kind: it reaches every kernel."""
+    placed: dict[object, tuple[Any, ...]] = {}
+
+    def weights(shapes: dict[str, Shape], convert: Conversion | None = None) -> tuple[Any, ...]:
+        in_any_layer = tuple((re.sub(r"\.\d+\.", ".", name), shape) for name, shape in shapes.items())
+        if in_any_layer not in placed:
+            placed[in_any_layer] = placement.place({name: zeros(shape) for name, shape in shapes.items()}, convert)
+        return placed[in_any_layer]
+
+    model = Model(config, weights)
+    model.layers = list({tuple(block.kind for block in blocks_of([layer])): layer for layer in model.layers}.values())
+    return model
 
 
 def weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:
@@ -110,12 +88,8 @@ def weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:
     if checkpoint._tensors.is_quantized:
         tensors = _match_tensors(checkpoint)[1]
     else:
-        tensors = {name: _zeros(shape) for name, shape in _tensor_shapes(checkpoint.config).items()}
+        tensors = {name: zeros(shape) for name, shape in tensor_shapes(checkpoint.config).items()}
     return sum(placement.nbytes(name, tensor) for name, tensor in tensors.items())
-
-
-def _zeros(shape: Shape) -> Tensor:
-    return Tensor(shape, np.broadcast_to(np.float32(0), shape).__getitem__)
 
 
 def _match_tensors(checkpoint: Checkpoint) -> tuple[ModelConfig, dict[str, Tensor]]:
@@ -124,7 +98,7 @@ def _match_tensors(checkpoint: Checkpoint) -> tuple[ModelConfig, dict[str, Tenso
     As in transformers, tied embeddings may be stored under either name, and two that differ are not tied.
     """
     config, stored = checkpoint.config, checkpoint._tensors
-    shapes = _tensor_shapes(config)
+    shapes = tensor_shapes(config)
     if not (config.tied_embeddings and _HEAD in stored):
         return config, stored.get_all(shapes)
     shapes[_HEAD] = shapes[_EMBEDDING]
@@ -138,43 +112,7 @@ def _match_tensors(checkpoint: Checkpoint) -> tuple[ModelConfig, dict[str, Tenso
     return replace(config, tied_embeddings=False), tensors | {_HEAD: head}
 
 
-def _tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
+def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
     """What a model of this config asks its source of weights for."""
-    asked: dict[str, Shape] = {}
-    placeholder = bc.device("cpu").empty(1)
-
-    def record(shapes: dict[str, Shape]) -> tuple[bc.Array, ...]:
-        asked.update(shapes)
-        return (placeholder,)
-
-    Model(config, record)
-    return asked
-
-
-def _vector(weights: WeightSource, shapes: dict[str, Shape]) -> bc.Array:
-    return cast(bc.Array, weights(shapes)[0])
-
-
-def _layer(config: ModelConfig, weights: WeightSource, prefix: str) -> Layer:
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-
-    def norm(name: str, width: int) -> bc.Array:
-        return _vector(weights, {f"{prefix}.{name}.weight": (width,)})
-
-    def linear(module: str, inputs: int, has_bias: bool, **outputs: int) -> Linear:
-        blocks = weights({f"{prefix}.{module}.{name}.weight": (n, inputs) for name, n in outputs.items()})
-        if not has_bias:
-            return Linear(blocks)
-        return Linear(blocks, _vector(weights, {f"{prefix}.{module}.{name}.bias": (n,) for name, n in outputs.items()}))
-
-    return Layer(
-        attention_norm=norm("input_layernorm", hidden),
-        qkv=linear("self_attn", hidden, config.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
-        q_norm=norm("self_attn.q_norm", config.head_dim) if config.qk_norm else None,
-        k_norm=norm("self_attn.k_norm", config.head_dim) if config.qk_norm else None,
-        output=linear("self_attn", queries, config.output_bias, o_proj=hidden),
-        mlp_norm=norm("post_attention_layernorm", hidden),
-        gate_up=linear("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner),
-        down=linear("mlp", inner, config.mlp_bias, down_proj=hidden),
-    )
+    Model(config, placeholders := Placeholders())
+    return placeholders.shapes

@@ -53,21 +53,18 @@ class StepRunner:
         size = min(1 << (len(step) - 1).bit_length(), self._max_requests) if replays else 0
         kind = self._kind = _Kind(size, _shares_a_prefix(step.table))
         if kind in self._plans:
-            for plan in self._plans[kind].values():
-                plan.update(step.table, step.q_lens)
+            self._forward.update(self._plans[kind], step)
         else:
             # Capacities keep the graphs of a decode size valid; the plans of other steps grow as they need.
             capacities = {"max_seqs": size, "max_q_tokens": size, "max_pages": size * self._pages_per_request}
-            self._plans[kind] = self._forward.plan(step.table, step.q_lens, kind.cascade, **capacities if size else {})
+            self._plans[kind] = self._forward.plan(step, kind.cascade, **capacities if size else {})
         self._planned, self._unfinished = step, False
 
     def launch(self, step: Step, sampling: Sequence[Generation]) -> None:
         """Start to compute a step, and a token for each request that is `sampling`. It may be launched again."""
         self.plan(step)
         self._unfinished = True
-        self._forward.inputs.upload(
-            tokens=step.tokens, positions=step.positions, slots=step.slots, rows=step.sample_rows
-        )
+        self._forward.upload(step, step.sample_rows)
         kind, needs = self._kind, self._sampler.prepare(sampling)
         if size := kind.decode_size:
             if (kind, needs) not in self._graphs:

@@ -8,6 +8,7 @@ from baracuda.arithmetic import ceil_div
 from baracuda.dtypes import HostArray
 from baracuda.errors import InvalidInput
 from baracuda.layouts import whole_number
+from baracuda.paged_kv import ContinuousBatchScheduler
 
 from .forward import ForwardPass, make_cache
 from .model import Model
@@ -23,12 +24,14 @@ def logits(model: Model, tokens: Any, *, kv_dtype: Any = None, chunk: int = 128)
     chunk = min(whole_number("logits", "chunk", chunk, 1), len(ids))
     parts = []
     with make_cache(model, ceil_div(len(ids), _PAGE_SIZE), _PAGE_SIZE, kv_dtype) as cache:
-        forward, seq = ForwardPass(model, cache, chunk, chunk), cache.allocate()
-        for start in range(0, len(ids), chunk):
-            piece = ids[start : start + chunk]
-            rows, slots = np.arange(len(piece)), cache.reserve([seq], [len(piece)])
-            forward.inputs.upload(tokens=piece, positions=start + rows, slots=slots, rows=rows)
-            plans = forward.plan(cache.page_table([seq]), [len(piece)])
+        scheduler = ContinuousBatchScheduler(cache, max_step_tokens=chunk, max_running=1, prefix_caching=False)
+        scheduler.add("text", ids, max_new_tokens=1)
+        forward = ForwardPass(model, cache, chunk, chunk)
+        while step := scheduler.schedule():
+            count = len(step.tokens)
+            forward.upload(step, np.arange(count))
+            plans = forward.plan(step)
             with model.device.batch():
-                parts.append(forward.run(plans, len(piece), len(piece)).numpy())
+                parts.append(forward.run(plans, count, count).numpy())
+            scheduler.commit(step, [0] * len(step.sample_ids))
     return np.concatenate(parts)

@@ -1,0 +1,1 @@
+"""The blocks that families make their layers of."""
