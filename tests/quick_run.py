@@ -11,7 +11,7 @@ import baracuda as bc
 
 # These tests take the `device` fixture, so they still run on cpu.
 ON_WGPU = [
-    r"test_(attention|latent|sampling|cache_attention|flashinfer|transformers|model|serving|engine|checkpoint)",
+    r"test_(attention|latent|sampling|cache_attention|flashinfer|transformers|model|families|serving|engine|checkpoint)",
     # Further head dims, types and vocabularies of kernels that other cases run.
     r"test_case\[.*attention/.*(d80|d96|d200|d256|d512|qk192|group3|page1\]|e5m2|token-scales-|f32-over)",
     r"test_case\[.*attention/(latent|fp8-queries|out|prefill)-variant",

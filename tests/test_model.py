@@ -19,45 +19,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
-FAMILIES = {
-    "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
-    "llama-biases": (
-        "Llama",
-        {
-            "attention_bias": True,
-            "mlp_bias": True,
-            "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0},
-        },
-    ),
-    "mistral": ("Mistral", {"sliding_window": 7}),
-    "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
-    "qwen3": ("Qwen3", {"head_dim": 16, "hidden_size": 48}),
-}
 IDS = np.random.default_rng(0).integers(0, CONFIG["vocab_size"], 40)
-
-
-@pytest.fixture(scope="module", params=FAMILIES)
-def saved(request, tmp_path_factory):
-    """A sharded checkpoint that transformers wrote, and transformers' logits for IDS."""
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    family, options = FAMILIES[request.param]
-    shape = {name: value for name, value in CONFIG.items() if name not in ("architectures", "model_type")}
-    torch.manual_seed(0)
-    peer = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**shape | options))
-    folder = tmp_path_factory.mktemp(request.param)
-    with torch.no_grad():
-        # The initial biases and norms are 0 and 1, which would hide a missing one.
-        for parameter in peer.parameters():
-            parameter.add_(0.2 * torch.randn_like(parameter))
-        peer.save_pretrained(folder, max_shard_size="40KB")
-        return folder, peer.eval()(torch.tensor(IDS)[None]).logits[0].numpy()
-
-
-def test_logits_equal_transformers(saved, device):
-    folder, expected = saved
-    assert len(list(folder.glob("*.safetensors"))) > 1
-    got = models.logits(models.Model.load(folder, device=device, dtype="float32"), IDS, chunk=13)
-    np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
 def test_rope_options_are_read_from_either_place():

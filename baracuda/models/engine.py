@@ -1,6 +1,7 @@
 """The batching loop: add requests at any time, and call `step` while there is work."""
 
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -10,8 +11,9 @@ import baracuda as bc
 from baracuda.arithmetic import ceil_div
 from baracuda.layouts import integer_array, whole_number
 from baracuda.paged_kv import Request, Step, atomic
+from baracuda.paged_kv.prefix import Salt
 
-from .forward import make_cache
+from .forward import make_cache, overflow_advice
 from .model import Model
 from .runner import StepRunner
 from .sampler import Generation, Sampling
@@ -65,6 +67,7 @@ class Engine:
         self._in_flight: Step | None = None
         self._unreported: list[Generation] = []
         self._abandoned: dict[Generation, None] = {}  # still to be cancelled
+        self._overflow_advice = overflow_advice(model, self.cache)  # None once it has been given
         self._stepping = False
         self._only_thread: int | None = threading.get_ident()  # None once a second thread has called
 
@@ -98,6 +101,8 @@ class Engine:
             raise bc.InvalidInput(f"prompt: expected sampling to be a Sampling, got {sampling!r}")
         stops = integer_array("prompt", "stop_tokens", list(stop_tokens) if np.iterable(stop_tokens) else [stop_tokens])
         request = Generation(ids.tolist(), max_tokens, sampling, frozenset(stops.tolist()))
+        if config.rope.long_frequencies and isinstance(salt, Salt):  # LongRoPE turns a long sequence's keys otherwise.
+            salt = repr((config.rope.is_long(len(ids) + max_tokens - 1), salt))
         return self._add(request, ids, priority, salt)
 
     def cancel(self, request: Generation) -> None:
@@ -127,6 +132,9 @@ class Engine:
             if self._in_flight is not None:
                 self._schedule()  # the next step, while the device runs this one
                 self._post_process(self._in_flight)
+            if self._overflow_advice and any(request.finish_reason == "error" for request in self._unreported):
+                advice, self._overflow_advice = self._overflow_advice, None
+                warnings.warn(f"Engine: {advice}", RuntimeWarning, stacklevel=2)
             advanced, self._unreported = self._unreported, []
             return advanced
         finally:

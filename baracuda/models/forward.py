@@ -1,8 +1,11 @@
 """The forward pass over a packed batch of tokens. It allocates no activations, so a graph can replay it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 import baracuda as bc
 from baracuda import dtypes
@@ -36,6 +39,14 @@ def make_cache(model: Model, num_pages: int, page_size: int, kv_dtype: Any) -> b
     )
 
 
+def overflow_advice(model: Model, cache: bc.PagedKVCache) -> str | None:
+    """What to tell a user whose logits are not finite, if float16 is in use."""
+    for option, dtype in ("dtype", model.dtype), ("kv_dtype", cache.dtype):
+        if dtype == dtypes.F16:
+            return f"the model overflows float16, so its logits are not finite; use {option}='bfloat16'"
+    return None
+
+
 class ForwardPass:
     """Computes up to `max_tokens` tokens into `cache`, and the logits of up to `max_rows` of them."""
 
@@ -45,6 +56,7 @@ class ForwardPass:
         self.max_length = min(config.context_length, cache.num_pages * cache.page_size)
         self.inputs = StepInputs(device, max(max_tokens, max_rows), tokens="i4", positions="i4", slots="i4", rows="i4")
         self.cache_layers = {block: i for i, block in enumerate(block for block in self._blocks if block.cache)}
+        self._rope = config.rope
         ropes = {rope for block in self._blocks for rope in block.ropes}
         self.rope_tables = {rope: device.array(rope.table(self.max_length)) for rope in ropes}
         # Attention reads 8-bit KV with any queries, but a float type only with queries of that type.
@@ -91,9 +103,17 @@ class ForwardPass:
         for plan in plans.attention.values():
             plan.update(step.table, step.q_lens)
 
-    def upload(self, step: Step, rows: Any) -> None:
-        """Make this the step that `run` computes. `rows` are the tokens whose logits it returns."""
-        self.inputs.upload(tokens=step.tokens, positions=step.positions, slots=step.slots, rows=rows)
+    def upload(self, step: Step, rows: Any, final_lengths: Iterable[int] | None = None) -> None:
+        """Make this the step that `run` computes. `rows` are the tokens whose logits it returns.
+
+        Only LongRoPE reads `final_lengths`: the length that each sequence will reach, by default `max_length`.
+        """
+        positions = step.positions
+        if self._rope.is_long(self.max_length):
+            lengths = [self.max_length] * len(step) if final_lengths is None else final_lengths
+            first_rows = [self._rope.trained_context * self._rope.is_long(length) for length in lengths]
+            positions = positions + np.repeat(first_rows, step.q_lens)
+        self.inputs.upload(tokens=step.tokens, positions=positions, slots=step.slots, rows=rows)
 
     def run(self, plans: Plans, tokens: int, rows: int) -> bc.Array:
         """Compute the first `tokens` tokens; return f32 logits for the first `rows` rows. Both may be padded."""

@@ -34,9 +34,13 @@ class Rope:
     def width(self) -> int:
         return 2 * len(self.frequencies)
 
+    def is_long(self, length: int) -> bool:
+        """Whether a sequence that will reach this length takes `long_frequencies`."""
+        return bool(self.long_frequencies) and length > self.trained_context
+
     def table(self, length: int) -> HostArray:
         """A row for each position. Those of LongRoPE's long sequences start at row `trained_context`."""
-        if self.long_frequencies and length > self.trained_context:
+        if self.is_long(length):
             short = bc.dense.rope_table(self.frequencies, self.trained_context)
             table = np.concatenate([short, bc.dense.rope_table(self.long_frequencies, length)])
         else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -64,7 +64,8 @@ class StepRunner:
         """Start to compute a step, and a token for each request that is `sampling`. It may be launched again."""
         self.plan(step)
         self._unfinished = True
-        self._forward.upload(step, step.sample_rows)
+        requests = cast(list[Generation], step.request_ids)
+        self._forward.upload(step, step.sample_rows, (len(each.prompt) + each.max_tokens - 1 for each in requests))
         kind, needs = self._kind, self._sampler.prepare(sampling)
         if size := kind.decode_size:
             if (kind, needs) not in self._graphs:

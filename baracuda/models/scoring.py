@@ -6,11 +6,11 @@ import numpy as np
 
 from baracuda.arithmetic import ceil_div
 from baracuda.dtypes import HostArray
-from baracuda.errors import InvalidInput
+from baracuda.errors import InvalidInput, Unsupported
 from baracuda.layouts import whole_number
 from baracuda.paged_kv import ContinuousBatchScheduler
 
-from .forward import ForwardPass, make_cache
+from .forward import ForwardPass, make_cache, overflow_advice
 from .model import Model
 
 _PAGE_SIZE = 16
@@ -29,9 +29,11 @@ def logits(model: Model, tokens: Any, *, kv_dtype: Any = None, chunk: int = 128)
         forward = ForwardPass(model, cache, chunk, chunk)
         while step := scheduler.schedule():
             count = len(step.tokens)
-            forward.upload(step, np.arange(count))
+            forward.upload(step, np.arange(count), [len(ids)])
             plans = forward.plan(step)
             with model.device.batch():
                 parts.append(forward.run(plans, count, count).numpy())
+            if (advice := overflow_advice(model, cache)) and not np.isfinite(parts[-1]).all():
+                raise Unsupported(f"logits: {advice}")
             scheduler.commit(step, [0] * len(step.sample_ids))
     return np.concatenate(parts)

@@ -1,15 +1,23 @@
 """The families of models. Each reads its own `config.json`, and makes its layers from those in `models/layers`."""
 
 from .base import Family
+from .gemma import Gemma2, Gemma3
 from .llama import Llama
-from .mistral import Mistral
+from .mistral import Ministral3, Mistral
+from .phi import Phi3
 from .qwen import Qwen2, Qwen3
+from .smollm3 import SmolLM3
 
 FAMILIES: tuple[type[Family], ...] = (
+    Gemma2,
+    Gemma3,
     Llama,
+    Ministral3,
     Mistral,
+    Phi3,
     Qwen2,
     Qwen3,
+    SmolLM3,
 )
 
 ARCHITECTURES = {name: model_type for family in FAMILIES for name, model_type in family.architectures.items()}

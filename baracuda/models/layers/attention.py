@@ -46,7 +46,7 @@ class Attention(Block):
     ) -> "Attention":
         """If `gated`, each head of `q_proj` is followed by its gate. If `fused`, q, k and v are in one `qkv_proj`."""
         hidden, heads, kv_heads, head_dim = config.hidden_size, config.num_heads, config.num_kv_heads, config.head_dim
-        own, eps = weights / "self_attn", config.norm_eps
+        own, eps, window = weights / "self_attn", config.norm_eps, config.windows[index]
         rows = {"q_proj": (1 + gated) * heads * head_dim, "k_proj": kv_heads * head_dim, "v_proj": kv_heads * head_dim}
         width, convert = sum(rows.values()), partial(_gates_last, head_dim) if gated else None
         return cls(
@@ -57,7 +57,7 @@ class Attention(Block):
             else None,
             sinks=own.array({"sinks": (heads,)}, partial(computed, dtype=dtypes.F32)) if sinks else None,
             output=own.linear(heads * head_dim, config.output_bias, o_proj=hidden),
-            cache=KV(kv_heads, head_dim, config.windows[index]),
+            cache=KV(kv_heads, head_dim, None if window is None or window + 1 >= config.context_length else window),
             heads=Heads(heads, scale, soft_cap),
             ropes=() if rope is None else (rope,),
             scratch=(Scratch("qkv", (width,)), Scratch("attended", (heads * head_dim,))),
