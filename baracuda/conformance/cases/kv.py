@@ -1,4 +1,4 @@
-"""Appending to pages, and the cache's moves. Every result must match to the bit."""
+"""Appending to pages, and the cache's moves. All but RoPE's results must match to the bit."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,7 +9,10 @@ import numpy as np
 from ... import dtypes
 from ...backends import Device
 from ...dtypes import BF16, E4M3, E5M2, F16, F32, I8, DType, HostArray
+from ...ops.dense import reference as dense_reference
+from ...ops.dense import rope_table
 from ...ops.kv import append_kv, reference
+from ...ops.kv.rope_append import rope_append
 from ...paged_kv import PagedKVCache
 from ..checker import Case, Comparison
 
@@ -58,6 +61,22 @@ def _append(
     reference.append_kv(slots=slots, **sides(fused), **exact_options)
     for name, array in exact.items():
         yield Comparison(name, got[name].numpy(), array)
+
+
+def _rope_append(dtype: DType, q_heads: int, kv_heads: int, dim: int, device: Device) -> Iterator[Comparison]:
+    rng, tokens, shape = np.random.default_rng(2), 37, (14, 3, kv_heads, dim)
+    slots, positions = rng.permutation(42)[:tokens].astype(np.int32), rng.integers(0, 512, tokens, np.int32)
+    slots[[5, 11]], positions[[5, 7, 9]] = (-1, 42), (-1, -1, 512)
+    table = rope_table(10000.0 ** (-np.arange(0, dim, 2) / dim), 512)
+    host = rng.standard_normal((tokens, q_heads + 2 * kv_heads, dim)).astype(dtype)
+    qkv, pages = device.array(host), device.array(np.full((*shape[:2], 2, *shape[2:]), 5, dtype))
+    rope_append(qkv, device.array(positions), device.array(table), pages[:, :, 0], pages[:, :, 1], device.array(slots))
+    q, k = np.split(dense_reference.rope(host[:, :-kv_heads], positions, table), [q_heads], axis=1)
+    k_pages, v_pages = np.full((2, *shape), 5.0)
+    reference.append_kv(k, host[:, -kv_heads:], k_pages, v_pages, slots)
+    yield Comparison("q", qkv.numpy()[:, :q_heads], q, q.astype(dtype))
+    yield Comparison("k_pages", pages.numpy()[:, :, 0], k_pages, k_pages.astype(dtype))
+    yield Comparison("v_pages", pages.numpy()[:, :, 1], v_pages)
 
 
 def _moves(dtype: DType, heads: int, dim: int, page_size: int, device: Device) -> Iterator[Comparison]:
@@ -114,11 +133,13 @@ _LATENT_APPENDS = [
     (BF16, E4M3, 1, (576,), 16, "NHD"),
     (F16, I8, 2, (576,), 3, "HND"),
 ]
+_ROPE_APPENDS = [(BF16, 32, 8, 128), (F16, 9, 3, 48), (F32, 2, 1, 16)]
 _MOVES = [(BF16, 8, 128, 4), (E4M3, 1, 8, 3), (I8, 3, 24, 3), (I8, 4, 16, 1)]
 _name = dtypes.SHORT_NAMES
 
 CASES = [
     *(Case(f"kv/append-{_name[row[0]]}-to-{_name[row[1]]}-{row[5]}", partial(_append, *row)) for row in _APPENDS),
     *(Case(f"kv/append-latent-to-{_name[row[1]]}", partial(_append, *row)) for row in _LATENT_APPENDS),
+    *(Case(f"kv/rope-append-{_name[row[0]]}", partial(_rope_append, *row)) for row in _ROPE_APPENDS),
     *(Case(f"kv/moves-{_name[row[0]]}-page{row[3]}", partial(_moves, *row)) for row in _MOVES),
 ]
