@@ -57,6 +57,8 @@ TABLE = np.ones((3, 4), np.float32)
         ("rms_norm", (X, TABLE[0]), {"gate": TABLE}, "gate of x's shape"),
         ("rope", (X, [0, 1], TABLE), {"rotary_dim": 6}, "rotary_dim of at most 4"),
         ("rope", (X, [0, 1], TABLE), {"rotary_dim": 2}, r"\[positions, 2\]"),
+        ("rope", (X, [0, 1], TABLE), {"weight_offset": 1}, "a norm"),
+        ("rope", (X, [0, 1], TABLE), {"norm": TABLE}, "norm of shape"),
         ("glu", (X,), {"activation": "relu"}, "activation"),
         ("glu", (X,), {"activation": "gelu", "alpha": 2}, "alpha only"),
         ("glu", (X,), {"limit": 0}, "limit to be positive"),

@@ -105,6 +105,16 @@ def _partial_rope(dtype: DType, width: int, turning: int, interleaved: bool, dev
         yield _rounded_once(label, out, exact, dtype)
 
 
+def _normed_rope(dtype: DType, norm: tuple[int, ...], options: dict[str, Any], device: Device) -> Iterator[Comparison]:
+    host, positions = _normal(0, (6, 5, norm[-1]), dtype, 9), np.array([0, 1, 99, -1, 100, 77], np.int32)
+    turning, weight, fused = options.get("rotary_dim", norm[-1]), _normal(1, norm, dtype), device.array(host)
+    table = dense.rope_table(10000.0 ** (-np.arange(0, turning, 2) / turning), 100)
+    dense.rope(fused[:, :4], device.array(positions), table, norm=weight, **options, out=fused[:, :4])
+    exact = reference.rope(host[:, :4], positions, table, norm=weight, **options)
+    yield _rounded_once("the heads", fused[:, :4], exact, dtype)
+    yield Comparison("their neighbour", fused[:, 4], host[:, 4])
+
+
 def _glu(dtype: DType, width: int, options: dict[str, Any], device: Device) -> Iterator[Comparison]:
     for label, spread in [("small values", 1), ("usual values", 5), ("beyond the range of exp", 50)]:
         host = _normal(0, (3, 2, 2 * width), dtype, spread)
@@ -167,6 +177,9 @@ CASES += [
     Case("dense/rope-partial-unaligned-f16", partial(_partial_rope, F16, 18, 16, False)),
     Case("dense/rope-interleaved-bf16", partial(_partial_rope, BF16, 64, 64, True)),
     Case("dense/rope-interleaved-partial-f16", partial(_partial_rope, F16, 16, 6, True)),
+    Case("dense/rope-normed-bf16", partial(_normed_rope, BF16, (4, 128), {})),
+    Case("dense/rope-normed-partial-bf16", partial(_normed_rope, BF16, (256,), {"rotary_dim": 64, "weight_offset": 1})),
+    Case("dense/rope-normed-interleaved-f32", partial(_normed_rope, F32, (4, 602), {"interleaved": True, "eps": 9})),
     Case("dense/glu-gelu-f32", partial(_glu, F32, 200, {"activation": "gelu"})),
     Case("dense/glu-gelu_tanh-f32", partial(_glu, F32, 200, {"activation": "gelu_tanh"})),
     Case("dense/glu-clamped-f16", partial(_glu, F16, 13, _CLAMPED)),

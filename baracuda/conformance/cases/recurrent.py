@@ -10,7 +10,7 @@ from ... import dtypes
 from ...backends import Device
 from ...dtypes import BF16, F16, F32, DType, HostArray
 from ...ops import recurrent
-from ...ops.recurrent import reference, tiling
+from ...ops.recurrent import reference, spec, tiling
 from ..checker import Case, Comparison, poisoned
 
 Problem = dict[str, Any]
@@ -95,8 +95,9 @@ def compare(
         placed["x"] = device.array(like.transpose(0, 2, 1).copy()).transpose(0, 2, 1)
         out = poisoned(device, like.transpose(0, 2, 1).shape, like.dtype).transpose(0, 2, 1)
     got = getattr(recurrent, op)(**placed, **options, out=(out, None))
+    by_token = options.get("kernel") == "recurrent" or "token_state_indices" in problem
     exact = plain = getattr(reference, op)(**problem)
-    if op != "causal_conv1d" and options.get("kernel") != "recurrent" and _takes_tensor_cores(problem, like, device):
+    if op != "causal_conv1d" and not by_token and _takes_tensor_cores(problem, like, device):
         plain = _delta_in_chunks(problem) if op == "gated_delta_rule" else _scan_in_chunks(problem)
     for label, result, wanted, rough in zip(("output", "state"), got, exact, plain, strict=True):
         yield Comparison(label, result.numpy(), wanted, rough.astype(result.dtype))
@@ -123,6 +124,10 @@ def _delta_in_chunks(problem: Problem, corrects: bool = True) -> tuple[HostArray
         return x.astype(problem["q"].dtype).astype(np.float64)
 
     q, k, v, g, beta = (problem[name].astype(np.float64) for name in ("q", "k", "v", "g", "beta"))
+    if problem.get("normalize_qk"):
+        q, k = (narrow(x / np.sqrt((x * x).sum(axis=-1, keepdims=True) + spec.QK_EPS)) for x in (q, k))
+    if "a_log" in problem:
+        beta, g = reference.gdn_gating(beta, g, problem["a_log"], problem["dt_bias"])
     batching = {name: x for name, x in problem.items() if name in (*_RAGGED, "update_state")}
     heads, out = v.shape[2], np.zeros(v.shape)
     q, k = (np.repeat(x, heads // x.shape[2], axis=2) for x in (q, k))
@@ -182,6 +187,39 @@ def _state_cases(op: str) -> list[Case]:
     ]
 
 
+def _rollback_cases(op: str) -> list[Case]:
+    """The first sequence's second token overwrites its start row. A skipped sequence's tokens write nothing."""
+    drafts = {
+        "state_indices": np.array([4, -1, 0]),
+        "has_state": np.array([True, True, False]),
+        "token_state_indices": np.array([[1, 4, 2], [3, 5, 6], [-1, 7, 2**32 + 8]]),
+        "update_state": False,
+    }
+    saved = np.full(32, -1, np.int32)
+    saved[[0, 1, 2, 9, 10, 25, 26, 29]] = 1, 4, 6, 7, 2**31 - 1, 2, -7, 3
+    packed = {"lens": np.array([2, 24, 0, 1]), "state_indices": np.array([8, 0, 5, 9]), "token_state_indices": saved}
+    single = {"state_indices": [2, 0], "token_state_indices": [[1], [3]], "update_state": False}
+    return [
+        _case(op, "rollback-drafts", BF16, {"batch": 3, "tokens": 3, "pool": 9}, drafts),
+        _case(op, "rollback-packed", BF16, {"batch": 1, "tokens": 32, "pool": 10}, packed),
+        _case(op, "rollback-one-token", BF16, {"batch": 2, "tokens": 1, "pool": 4}, single),
+    ]
+
+
+def _raw_inputs(**more: Any) -> Problem:
+    """For two heads: q, k and the gates as a model's projections give them. The first token's q and k are zeros."""
+
+    def unscaled(x: HostArray) -> HostArray:
+        sizes = np.arange(x[..., 0].size).reshape(*x.shape[:-1], 1) % 7
+        return np.asarray(x * sizes * 0.3).astype(x.dtype)
+
+    def logits(x: HostArray) -> HostArray:
+        return (2 * np.random.default_rng(x.itemsize).standard_normal(x.shape)).astype(BF16)
+
+    parameters = {"a_log": np.array([-4, 0.5], F32), "dt_bias": np.array([0.5, -1], BF16)}
+    return {"q": unscaled, "k": unscaled, "g": logits, "beta": logits, "normalize_qk": True, **parameters, **more}
+
+
 def _every_fifth(value: float) -> Callable[[HostArray], HostArray]:
     return lambda x: np.where(np.arange(x.size).reshape(x.shape) % 5 == 2, value, x).astype(x.dtype)
 
@@ -204,7 +242,7 @@ _scan, _delta, _conv = (partial(_case, op) for op in PROBLEMS)
 _QWEN = {"k": 128, "v": 128}
 
 CASES = [
-    *(case for op in PROBLEMS for case in _state_cases(op)),
+    *(case for op in PROBLEMS for case in _state_cases(op) + _rollback_cases(op)),
     *_batching_cases("selective_scan", kernel="recurrent"),
     _scan("prefill", BF16, {"batch": 1, "tokens": 150, "p": 64, "n": 128}),
     # Eight chunks go round the ring of stages more than twice.
@@ -231,6 +269,16 @@ CASES = [
     _delta("many-states", BF16, {"batch": 9, "tokens": 30, "heads": 8, "k": 16, "v": 104}),
     _delta("no-memory", BF16, {"batch": 1, "tokens": 70}, {"g": _every_fifth(-np.inf)}),
     _delta("equal-keys", BF16, {"batch": 1, "tokens": 70}, {"k": lambda k: k[:, [0] * 70], "beta": np.ones_like}),
+    _delta("raw-decode", BF16, {"batch": 3, "tokens": 1, **_QWEN}, _raw_inputs()),
+    _delta("raw-decode-and-empty", BF16, {"batch": 1, "tokens": 2, "pool": 3}, _raw_inputs(lens=[1, 0, 1])),
+    _delta("raw-prefill", BF16, {"batch": 2, "tokens": 70, **_QWEN}, _raw_inputs()),
+    _delta("raw-ragged", BF16, {"batch": 1, "tokens": 154, "pool": _POOL}, _raw_inputs(**_RAGGED)),
+    _delta(
+        "raw-rollback",
+        F16,
+        {"batch": 1, "tokens": 11, "pool": 12, "k": 21, "v": 7},
+        _raw_inputs(state_indices=[11], token_state_indices=np.arange(11), update_state=False),
+    ),
     *_batching_cases("causal_conv1d", channels_last=True),
     _conv("decode", BF16, {"batch": 3, "tokens": 1, "channels": 700}),
     _conv("prefill", BF16, {"batch": 2, "tokens": 96}),

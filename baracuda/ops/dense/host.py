@@ -54,6 +54,23 @@ def rope(x: HostArray, positions: HostArray, table: HostArray, interleaved: bool
         out[...] = wide
 
 
+def normed_rope(
+    x: HostArray,
+    weight: HostArray,
+    eps: float,
+    weight_offset: float,
+    positions: HostArray,
+    table: HostArray,
+    interleaved: bool,
+    out: HostArray,
+) -> None:
+    normed = np.empty(x.shape, F32)
+    rms_norm(x, weight, eps, None, 1.0, weight_offset, None, False, normed)
+    turning = normed[..., : table.shape[1]]
+    rope(turning, positions, table, interleaved, turning)
+    out[...] = normed
+
+
 def _rotated(x: HostArray, rows: HostArray, interleaved: bool) -> HostArray:
     half = x.shape[-1] // 2
     low, high = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])

@@ -15,6 +15,8 @@ from ..gemm.weights import plane_arguments
 THREADS = 256
 # CUDA's RMSNorm holds a row in one block's registers.
 MAX_NORM_WIDTH = 32768
+# A row that is also rotated passes through shared memory.
+MAX_ROTATED_NORM_WIDTH = 1024
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,14 @@ class Rows:
 
 
 class NormOptions(NamedTuple):
-    adds: bool
-    scales_x: bool
     offsets_weight: bool
     per_head: bool
-    gating: Literal["before", "after"] | None
+    adds: bool = False
+    scales_x: bool = False
+    gating: Literal["before", "after"] | None = None
+    # The lanes that RoPE turns afterwards.
+    rotary_dim: int = 0
+    interleaved: bool = False
 
 
 def addressing(**arrays: Array) -> dict[str, Any]:
@@ -106,10 +111,12 @@ def rms_norm(rows: Rows, weight_type: DType, options: NormOptions) -> Kernel:
     threads = min(max(32, 1 << (rows.runs - 1).bit_length()), 1024 if rows.backend == "cuda" else THREADS)
     scalars = _floats(eps=True, x_scale=options.scales_x, weight_offset=options.offsets_weight)
     scalars += [Scalar("heads", "u32")] * options.per_head
+    rotation: list[Buffer | Scalar] = [Buffer("positions", I32), Buffer("table", F32), Scalar("length")]
+    others = [Buffer("weight", weight_type), *scalars, *(rotation if options.rotary_dim else [])]
     reads = ["x", "gate"] if options.gating else ["x"]
     writes = ["residual", "out"] if options.adds else ["out"]
     constants = {"threads": threads, "weight_type": weight_type, **options._asdict()}
-    return _kernel("rms_norm", rows, reads, writes, Buffer("weight", weight_type), *scalars, **constants)
+    return _kernel("rms_norm", rows, reads, writes, *others, **constants)
 
 
 @functools.cache

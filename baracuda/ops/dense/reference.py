@@ -33,9 +33,20 @@ def rms_norm(
     return np.asarray(normed if gate_first else normed * gated)
 
 
-def rope(x: Any, positions: Any, table: Any, *, rotary_dim: int | None = None, interleaved: bool = False) -> HostArray:
-    """Two lanes are one complex number. A position outside the table leaves its token as it is."""
-    values, positions, table = wide(x).copy(), plain(positions).astype(np.int64), wide(table)
+def rope(
+    x: Any,
+    positions: Any,
+    table: Any,
+    *,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+    norm: Any = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+) -> HostArray:
+    """Two lanes are one complex number. A position outside the table does not rotate its token."""
+    values = wide(x).copy() if norm is None else rms_norm(x, norm, eps=eps, weight_offset=weight_offset)
+    positions, table = plain(positions).astype(np.int64), wide(table)
     known = (positions >= 0) & (positions < len(table))
     cos, sin = np.split(table[positions * known], 2, axis=-1)
     lanes = np.arange(values.shape[-1] if rotary_dim is None else rotary_dim)

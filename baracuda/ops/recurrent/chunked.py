@@ -10,9 +10,11 @@ from ...arithmetic import ceil_div
 from ...backends import Array
 from ...errors import Unsupported
 from ..call import Call
-from . import tiling
+from . import spec, tiling
 from .launch import launch
 from .sequences import Sequences
+
+_NORM_WARPS = 8
 
 
 def divide(
@@ -22,6 +24,8 @@ def divide(
     if not isinstance(kernel, str | None) or kernel not in (None, "recurrent", "chunked"):
         raise call.error(f"expected kernel to be 'recurrent', 'chunked' or None, got {kernel!r}")
     lacking = tiling.why_not_chunked(k.shape[3], v.shape[3], (q.dtype, k.dtype, v.dtype), call.limits)
+    if sequences.saves_tokens:
+        lacking = "token_state_indices=None, since it has a state only after each chunk"
     if kernel == "chunked" and lacking:
         raise Unsupported(f"{call.op}: kernel='chunked' on {call.device.name} needs {lacking}")
     if kernel == "chunked":
@@ -31,6 +35,24 @@ def divide(
     return sequences.within(0, tiling.MIN_CHUNKED_LENGTH - 1), sequences.within(
         tiling.MIN_CHUNKED_LENGTH, sequences.max_length
     )
+
+
+def normalized(call: Call, q: Array, k: Array) -> dict[str, Array]:
+    """q and k [B, T, H, K] with rows of length 1, in scratch of their own type."""
+    results = {"q": call.scratch(q.shape, q.dtype), "k": call.scratch(k.shape, k.dtype)}
+    batch, tokens, heads, key_dim = q.shape
+    launch(
+        call,
+        "normalize",
+        ceil_div(batch * tokens * heads, _NORM_WARPS),
+        reads={"q": q, "k": k},
+        writes={f"unit_{name}": array for name, array in results.items()},
+        scalars={"batch": batch, "tokens": tokens, "heads": heads},
+        threads=32 * _NORM_WARPS,
+        key_dim=key_dim,
+        qk_eps=spec.QK_EPS,
+    )
+    return results
 
 
 def launch_chunked(

@@ -26,6 +26,7 @@ def causal_conv1d(
     state_indices: Any = None,
     has_state: Any = None,
     update_state: bool = True,
+    token_state_indices: Any = None,
     out: Any = None,
     device: Any = None,
     stream: Any = None,
@@ -35,9 +36,10 @@ def causal_conv1d(
     The state is [B, C, W]: the last W inputs, oldest first. `activation` is "silu" or None. When x is a device array
     with its channels adjacent in memory, as a transposed [B, T, C] has, a new y is laid out likewise.
     A state that is passed is updated in place. `lens` packs sequences along T, `state_indices` picks rows of a pool
-    of states (-1 skips), and a false `has_state` starts a sequence from zeros.
+    of states (-1 skips), and a false `has_state` starts a sequence from zeros. `token_state_indices` [B, T] names a row
+    of the pool for the state after each token (-1 for none), which is written whatever `update_state` says.
     """
-    batching = Batching(lens, state_indices, has_state)
+    batching = Batching(lens, state_indices, has_state, token_state_indices)
     call = Call("causal_conv1d", device, stream, x, weight, state, bias, *batching, *spec.arrays_in(out))
     x, weight = spec.activations(call, "x", x, "B, C, T"), call.view("weight", weight)
     batch, channels, tokens = x.shape
@@ -106,13 +108,28 @@ class _Convolution:
         self.launch = partial(launch, call, threads=self.tiles.threads, width=self.width, silu=silu)
 
     def add_launches(self) -> None:
-        if self.states.sequences.max_length <= self.tiles.edge:
+        if self.states.sequences.saves_tokens:
+            self.walk()
+        elif self.states.sequences.max_length <= self.tiles.edge:
             self.edges(by_rows=False)
         elif _channels_are_adjacent(self.x):
             self.along_channels()
             self.edges(by_rows=False)
         else:
             self.along_tokens()
+
+    def walk(self) -> None:
+        """One kernel instead takes each sequence token by token, so that it has the state after each."""
+        sequences, blocks = self.states.sequences, ceil_div(self.x.shape[1], self.tiles.threads)
+        arguments = {**next(sequences.arguments(self.call)), "update": int(self.states.update)}
+        self.launch(
+            "conv_walk",
+            sequences.count * blocks,
+            reads={**self.reads, "x": sequences.view(self.x), **sequences.arrays},
+            writes={"y": sequences.view(self.y), "state": self.states.array},
+            scalars={**self.sizes, **arguments, "blocks_per_sequence": blocks},
+            runs=self.runs,
+        )
 
     def along_channels(self) -> None:
         (batch, channels, tokens), tiles = self.x.shape, self.tiles

@@ -32,6 +32,13 @@ def gdn_gating(
     a_log, dt_bias = spec.per_head(call, "a_log", a_log, heads), spec.per_head(call, "dt_bias", dt_bias, heads)
     beta, g = (call.output(f"out[{i}]", given, b.shape, dtypes.F32) for i, given in enumerate(call.outs(out, 2)))
     b, a = (spec.place(call, name, x, beta, g) for name, x in (("b", b), ("a", a)))
+    record_gating(call, b, a, a_log, dt_bias, beta, g)
+    beta, g = call.finish(beta, g)
+    return beta, g
+
+
+def record_gating(call: Call, b: Array, a: Array, a_log: Array, dt_bias: Array, beta: Array, g: Array) -> None:
+    heads = b.shape[-1]
     if call.on_cpu:
         call.launches.append(partial(host.gating, b, a, a_log, dt_bias, beta, g))
     elif b.size:
@@ -44,8 +51,6 @@ def gdn_gating(
             scalars={"rows": b.size // heads, "heads": heads},
             threads=_THREADS,
         )
-    beta, g = call.finish(beta, g)
-    return beta, g
 
 
 def _as_rows(call: Call, x: Array) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from ...backends import Array
 from ...dtypes import HostArray
 from .sequences import Sequences
+from .spec import QK_EPS
 from .tiling import CHUNK
 
 Pair = tuple[HostArray, HostArray]
@@ -18,14 +19,19 @@ def run(
     layer: Callable[..., Pair], inputs: Sequence[Array], y: Array, states: Array, sequences: Sequences, update: bool
 ) -> None:
     """Apply `layer(state, *inputs)` to every sequence. The arrays have tokens on axis 1."""
-    pool = states.host
+    pool, token_slots = states.host, sequences.arrays.get("token_slots")
     for row, tokens, slot, resumes in sequences.on_host():
         if slot < 0:
             y.host[row, tokens] = 0
             continue
         state = pool[slot].astype(np.float32) if resumes else np.zeros(pool.shape[1:], np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
-            y.host[row, tokens], state = layer(state, *(x.host[row, tokens].astype(np.float32) for x in inputs))
+            steps = [tokens] if token_slots is None else [slice(t, t + 1) for t in range(tokens.start, tokens.stop)]
+            for step in steps:
+                y.host[row, step], state = layer(state, *(x.host[row, step].astype(np.float32) for x in inputs))
+                saved = -1 if token_slots is None else token_slots.host[row * sequences.tokens + step.start]
+                if 0 <= saved < len(pool):
+                    pool[saved] = state
             if update:
                 pool[slot] = state
 
@@ -60,6 +66,10 @@ def scan(
         grouped += (steps[t] * x[t]).reshape(len(grouped), -1, 1) * b[t, :, None]
         y[t] += (grouped @ c[t, :, :, None]).reshape(x.shape[1:])
     return y, grouped.reshape(state.shape)
+
+
+def with_unit_qk(state: HostArray, q: HostArray, k: HostArray, *rest: HostArray, layer: Callable[..., Pair]) -> Pair:
+    return layer(state, *(x / np.sqrt((x * x).sum(axis=-1, keepdims=True) + QK_EPS) for x in (q, k)), *rest)
 
 
 def delta_recurrent(

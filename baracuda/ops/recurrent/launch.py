@@ -12,7 +12,9 @@ from ..call import Call
 
 # The elements that a thread moves at once, unless a kernel says otherwise.
 RUN = 4
-_PACKABLE = ("a", "d", "dt_bias")
+_PACKABLE = ("a", "d", "dt_bias", "token_slots")
+# The kernels of a decode step, which on CUDA start while the launch before them ends.
+_OVERLAPPING = ("conv_edge", "conv_walk", "delta_recurrent", "delta_step", "gating", "scan", "sequences")
 
 
 class _Operand(NamedTuple):
@@ -64,14 +66,18 @@ def _kernel(
     scalars: Collection[tuple[str, Literal["i32", "f32"]]],
     **constants: Any,
 ) -> Kernel:
+    packable = [o.name for o in operands if o.name in _PACKABLE and o.rank == 1]
+    # The table takes the last binding of WebGPU's floor, so it must make room for the tokens' slots.
+    packable += ["table"] * ("token_slots" in packable)
     arguments: list[Argument] = [
-        *(Buffer(o.name, o.dtype, o.written, _word(o), packable=o.name in _PACKABLE and o.rank == 1) for o in operands),
+        *(Buffer(o.name, o.dtype, o.written, _word(o), packable=o.name in packable) for o in operands),
         *(Scalar(stride, "index") for o in operands for stride in _stride_names(o.name, o.rank)),
         *(Scalar(*scalar) for scalar in scalars),
     ]
     return Kernel(
         f"recurrent/{template}",
         arguments,
+        overlaps_previous=template in _OVERLAPPING,
         types={o.name: o.dtype for o in operands},
         ranks={o.name: o.rank for o in operands},
         written=[o.name for o in operands if o.written],

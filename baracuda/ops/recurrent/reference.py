@@ -49,10 +49,18 @@ def gated_delta_rule(
     beta: ArrayLike,
     state: ArrayLike | None = None,
     scale: float = 1.0,
+    *,
+    normalize_qk: bool = False,
+    a_log: ArrayLike | None = None,
+    dt_bias: ArrayLike | None = None,
     **batching: Any,
 ) -> tuple[Floats, Floats]:
     """The gated delta rule: (out, state)."""
     q, k, v, g, beta = map(wide, (q, k, v, g, beta))
+    if normalize_qk:
+        q, k = (x / np.sqrt(np.sum(x**2, axis=-1, keepdims=True) + 1e-6) for x in (q, k))
+    if a_log is not None:
+        beta, g = gdn_gating(beta, g, a_log, wide(dt_bias))
     heads = v.shape[2]
     q, k = (np.repeat(value, heads // value.shape[2], axis=2) for value in (q, k))
     out = np.zeros(v.shape)
@@ -101,6 +109,7 @@ class Walk:
         state_indices: ArrayLike | None = None,
         has_state: ArrayLike | None = None,
         update_state: bool = True,
+        token_state_indices: ArrayLike | None = None,
     ) -> None:
         rows, tokens = shape
         if lens is None:
@@ -113,9 +122,14 @@ class Walk:
         self.slots = np.arange(count) if state_indices is None else plain(state_indices)
         self.resumes = np.broadcast_to(True if has_state is None else plain(has_state), count)
         self.update = update_state or state is None
+        self.saved = np.full(shape, -1) if token_state_indices is None else plain(token_state_indices).reshape(shape)
 
     def __iter__(self) -> Iterator[tuple[tuple[int, int], Floats]]:
-        return (((row, token), state) for row, tokens, state in self.sequences() for token in tokens)
+        for row, tokens, state in self.sequences():
+            for token in tokens:
+                yield (row, token), state
+                if 0 <= self.saved[row, token] < len(self.states):
+                    self.states[self.saved[row, token]] = state
 
     def sequences(self) -> Iterator[tuple[int, range, Floats]]:
         for (row, start, end), slot, resumes in zip(self.spans, self.slots, self.resumes, strict=True):

@@ -36,6 +36,7 @@ def selective_scan(
     state_indices: Any = None,
     has_state: Any = None,
     update_state: bool = True,
+    token_state_indices: Any = None,
     kernel: str | None = None,
     out: Any = None,
     device: Any = None,
@@ -47,9 +48,10 @@ def selective_scan(
     x is [B, T, H, P]; dt is [B, T, H]; b and c are [B, T, groups, N]; a, d and dt_bias are [H], and the last two may
     be None; the state is [B, H, P, N]. `kernel` forces "recurrent" or "chunked".
     A state that is passed is updated in place. `lens` packs sequences along T, `state_indices` picks rows of a pool
-    of states (-1 skips), and a false `has_state` starts a sequence from zeros.
+    of states (-1 skips), and a false `has_state` starts a sequence from zeros. `token_state_indices` [B, T] names a row
+    of the pool for the state after each token (-1 for none), which is written whatever `update_state` says.
     """
-    batching = Batching(lens, state_indices, has_state)
+    batching = Batching(lens, state_indices, has_state, token_state_indices)
     call = Call("selective_scan", device, stream, x, dt, a, b, c, d, dt_bias, state, *batching, *spec.arrays_in(out))
     x = spec.activations(call, "x", x, "B, T, H, P")
     b, c = (spec.activations(call, name, array, "B, T, groups, N") for name, array in (("b", b), ("c", c)))
@@ -110,7 +112,7 @@ def _launch_recurrent(
     scalars: dict[str, float],
 ) -> None:
     _, heads, head_dim, state_size = states.array.shape
-    tiles = tiling.scan_tiles(head_dim, state_size, sequences.max_length, call.limits)
+    tiles = tiling.scan_tiles(head_dim, state_size, sequences.tiled_length, call.limits)
     with states.carried() as (state, update):
         for arguments in sequences.arguments(call):
             launch(

@@ -9,6 +9,7 @@ import numpy as np
 from ... import dtypes
 from ...backends import Array
 from ...dtypes import DType, HostArray
+from ...errors import Unsupported
 from ..call import Call
 from . import spec
 from .launch import launch
@@ -24,6 +25,10 @@ class Batching(NamedTuple):
     lens: Any
     state_indices: Any
     has_state: Any
+    token_state_indices: Any
+
+
+_PER_SEQUENCE = Batching._fields[:3]
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Sequences:
     A "table" has a row (start, length, slot, resumes) for each; a slot of -1 skips it. Lengths that are on the device
     add a last, skipped row for the tokens that follow them. Without a table, sequence n is the whole of batch row n;
     it has slot n unless there are "slots", and resumes unless "has_state" says otherwise.
+    "token_slots" is [B, T] made flat: the slot, if it is in the pool, that gets the state after each token.
     """
 
     count: int
@@ -59,6 +65,15 @@ class Sequences:
         return self.max_length if self.lengths is not None else self.tokens - max(self.count - 2, 0)
 
     @property
+    def saves_tokens(self) -> bool:
+        return "token_slots" in self.arrays
+
+    @property
+    def tiled_length(self) -> int:
+        """The length to choose kernels for. Those for a single token do not write `token_slots`."""
+        return max(self.max_length, 2) if self.saves_tokens else self.max_length
+
+    @property
     def side_by_side(self) -> int:
         """The total length over the maximum length. For lengths on the device, 1."""
         return max(1, sum(self.lengths or ()) // max(self.max_length, 1))
@@ -70,6 +85,8 @@ class Sequences:
     def arguments(self, call: Call) -> Iterator[dict[str, int]]:
         """The scalars that describe the sequences, once for each launch that they need."""
         scalars = {"sequences": self.count, "tokens": self.tokens, "pool": self.pool, "resumes": int(self.resumes)}
+        if self.saves_tokens:
+            scalars["token_slots_pitch"] = 0 if self.packed else self.tokens
         if call.limits.backend == "wgpu":
             for done in range(0, max(self.max_length, 1), PIECE):
                 yield {**scalars, "done": done, "piece": PIECE}
@@ -106,11 +123,11 @@ def describe(
     call: Call, count: int, tokens: int, batching: Batching, pool: int, resumes: bool, update: bool
 ) -> Sequences:
     """Validate the host values, and bring the table to the device. `pool` is the number of states."""
-    views = [None if x is None else call.view(name, x) for name, x in zip(Batching._fields, batching, strict=True)]
+    views = [None if x is None else call.view(name, x) for name, x in zip(_PER_SEQUENCE, batching, strict=False)]
     if views == [None] * 3:
         return Sequences(count, tokens, False, pool, resumes, {}, [tokens] * count, 0, tokens)
     lens, slots, has_state = views
-    for name, array in zip(Batching._fields, views, strict=True):
+    for name, array in zip(_PER_SEQUENCE, views, strict=True):
         if array is not None and array.shape != (count,) and (array.shape or array is not has_state):
             raise call.error(f"expected {name} of shape ({count},), one for each sequence, got {array.shape}")
         kinds = (*dtypes.INTEGERS, dtypes.BOOL) if name == "has_state" else dtypes.INTEGERS
@@ -131,7 +148,7 @@ def describe(
         rows, lengths = count + 1, None
 
     if slots is not None and call.is_host_value(slots):
-        _check_slots(call, slots.host, pool, written=update or in_pieces(call, max_length))
+        _check_slots(call, "state_indices", slots.host, pool, written=update or in_pieces(call, max_length))
 
     arrays: dict[str, Array | None]
     if call.on_cpu or all(array is None or call.is_host_value(array) for array in views):
@@ -152,6 +169,33 @@ def describe(
     return Sequences(rows, tokens, lens is not None, pool, resumes, arrays, lengths, 0, max_length)
 
 
+def with_token_slots(call: Call, sequences: Sequences, batch: int, batching: Batching) -> Sequences:
+    """Adds `token_state_indices` to sequences that have `state_indices`."""
+    name, shape = "token_state_indices", (batch, sequences.tokens)
+    view = call.view(name, batching.token_state_indices)
+    if view.shape != shape and (1, *view.shape) != shape:
+        raise call.error(f"expected {name} of shape {shape}, one for each token, got {view.shape}")
+    if in_pieces(call, sequences.max_length):
+        raise Unsupported(
+            f"{call.op}: on wgpu, expected sequences of at most {PIECE} tokens with {name}, got {sequences.max_length}"
+        )
+    placed = call.indices(name, view, -1, sequences.pool)
+    if call.is_host_value(view):
+        slots, starts = view.host.ravel(), call.view("state_indices", batching.state_indices)
+        _check_slots(call, name, slots, sequences.pool, written=True)
+        if call.is_host_value(starts) and sequences.lengths is not None:
+            # A sequence reads its start row before it writes any, but another may run at any time.
+            readers = np.bincount(starts.host[starts.host >= 0].astype(np.int64), minlength=sequences.pool)
+            named = slots >= 0
+            others = (
+                readers[slots[named].astype(np.int64)] - (slots == np.repeat(starts.host, sequences.lengths))[named]
+            )
+            if others.any():
+                row = slots[named][others > 0][0]
+                raise call.error(f"expected {name} to name no row that another sequence starts from, got {row}")
+    return replace(sequences, arrays={**sequences.arrays, "token_slots": placed.strided((placed.size,))})
+
+
 def _on_device(call: Call, name: str, array: Array | None, dtype: DType, count: int) -> Array | None:
     """CUDA reads integers of any type where they lie, which saves a decode step the launch of a cast."""
     if array is None or (call.limits.backend == "cuda" and array.shape and not call.is_host_value(array)):
@@ -159,13 +203,13 @@ def _on_device(call: Call, name: str, array: Array | None, dtype: DType, count: 
     return call.values(name, array, dtype, (count,))
 
 
-def _check_slots(call: Call, slots: HostArray, pool: int, written: bool) -> None:
+def _check_slots(call: Call, name: str, slots: HostArray, pool: int, written: bool) -> None:
     wrong = slots[(slots < -1) | (slots >= pool)]
     if wrong.size:
-        raise call.error(f"expected state_indices from -1 to {pool - 1}, got {wrong[0]}")
+        raise call.error(f"expected {name} from -1 to {pool - 1}, got {wrong[0]}")
     used, times = np.unique(slots[slots >= 0], return_counts=True)
     if written and (times > 1).any():
-        raise call.error(f"expected state_indices to name each state once, got {used[times > 1][0]} again")
+        raise call.error(f"expected {name} to name each state once, got {used[times > 1][0]} again")
 
 
 def _host_table(

@@ -17,6 +17,8 @@ MAX_CONV_WIDTH = 16
 MAX_SEQUENCES = 1 << 20
 # Token positions and the rows of a convolution are counted in 32 bits.
 MAX_EXTENT = 1 << 30
+# Added to the squared length of q and of k before they are normalised, as in Qwen3-Next.
+QK_EPS = 1e-6
 
 
 def activations(call: Call, name: str, x: Any, axes: str) -> Array:

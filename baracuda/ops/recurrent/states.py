@@ -8,7 +8,7 @@ from ... import dtypes
 from ...backends import Array
 from ...dtypes import DType
 from ..call import Call, Shape
-from .sequences import Batching, count_sequences, describe, in_pieces
+from .sequences import Batching, count_sequences, describe, in_pieces, with_token_slots
 
 
 class States:
@@ -33,6 +33,9 @@ class States:
         self._also_write: Array | None = None
         self.update = True
         count = count_sequences(call, batch, tokens, batching.lens)
+        self._saves_tokens = batching.token_state_indices is not None
+        if self._saves_tokens and batching.state_indices is None:
+            raise call.error("expected state_indices, the rows to start from, with token_state_indices, got None")
         if state is None:
             if batching.state_indices is not None:
                 raise call.error("expected a pool of states for state_indices to pick from, got state=None")
@@ -42,6 +45,8 @@ class States:
                 count if batching.state_indices is None else None, shape, out, call.flag("update_state", update_state)
             )
         self.sequences = describe(call, count, tokens, batching, len(self.array), state is not None, self.update)
+        if self._saves_tokens:
+            self.sequences = with_token_slots(call, self.sequences, batch, batching)
 
     def _adopt(self, rows: int | None, shape: Shape, out: Any, update_state: bool) -> None:
         call = self._call
@@ -50,12 +55,14 @@ class States:
             wanted = ", ".join(map(str, ("slots" if rows is None else rows, *shape)))
             raise call.error(f"expected state of shape ({wanted}), got {view.shape}")
         if out is not None and call.view("out[1]", out).key == view.key:
-            if not update_state:
+            if not (update_state or self._saves_tokens):
                 raise call.error("expected out[1] to be another array when update_state=False, got the state itself")
             out = None
+        if out is not None and self._saves_tokens:
+            raise call.error("expected out[1] to be None or the pool with token_state_indices, got another array")
         copy = None if out is None else call.output("out[1]", out, view.shape, view.dtype, "any")
-        if update_state:
-            self.array = call.inout_floats("state", self._given)
+        if update_state or self._saves_tokens:
+            self.array, self.update = call.inout_floats("state", self._given), update_state
             self._result, self._also_write = self.array if copy is None else copy, copy
         elif copy is None:
             self.array, self._result, self.update = call.input("state", view, layout="any"), None, False
