@@ -11,13 +11,25 @@ from .ops.kv.reference import append_kv
 from .ops.merge.reference import merge_state, merge_states
 from .ops.moe.reference import moe_gemm, moe_route, moe_sum
 from .ops.recurrent.reference import causal_conv1d, gated_delta_rule, gdn_gating, selective_scan
-from .ops.sampling.reference import apply_penalties, count_tokens, filter_probs, sample, sample_probs, verify_chain
+from .ops.sampling.reference import (
+    apply_logit_bias,
+    apply_penalties,
+    apply_token_mask,
+    count_tokens,
+    filter_probs,
+    logprobs,
+    sample,
+    sample_probs,
+    verify_chain,
+)
 from .ops.sort.reference import argsort, sort, topk, topk_sigmoid, topk_softmax
 
 __all__ = [
     "add",
     "append_kv",
+    "apply_logit_bias",
     "apply_penalties",
+    "apply_token_mask",
     "argsort",
     "attention",
     "cascade_attention",
@@ -31,6 +43,7 @@ __all__ = [
     "gdn_gating",
     "glu",
     "linear",
+    "logprobs",
     "merge_state",
     "merge_states",
     "moe_gemm",

@@ -198,3 +198,40 @@ def test_penalty_plan(device):
         assert plan.count_tokens(counts, ids) is counts
         assert plan.run(logits, counts) is logits
     assert_equal(logits, [[0, 0, -21], [-41, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: bc.apply_token_mask(x, np.zeros((2, 1), np.int32)), r"shape \[rows, 2\]"),
+        (lambda x: bc.apply_token_mask(x, np.zeros((3, 2), np.int32)), "bitmask for 2 rows"),
+        (lambda x: bc.apply_token_mask(x, np.zeros((2, 2), bool)), "int32"),
+        (lambda x: bc.apply_token_mask(x, [[0, 2**32]] * 2), "32 bits"),
+        (lambda x: bc.apply_logit_bias(x, [[1, 1], [1, 2]], 1.0), "got 1 twice"),
+        (lambda x: bc.apply_logit_bias(x, [[40], [1]], 1.0), "ids from -1 to 39"),
+        (lambda x: bc.apply_logit_bias(x, [1, 2], 1.0), r"shape \[2, n\]"),
+        (lambda x: bc.apply_logit_bias(x, [[1], [2]], np.nan), "finite or -inf"),
+        (lambda x: bc.logprobs(x, [0, 40]), "ids from -1 to 39"),
+        (lambda x: bc.logprobs(x, [0]), "ids of shape"),
+        (lambda x: bc.logprobs(x, [0, 1], 41), "k from 0"),
+    ],
+)
+def test_a_bad_mask_bias_or_id_changes_nothing(call, message):
+    logits = np.ones((2, 40), np.float32)
+    with pytest.raises(bc.InvalidInput, match=message):
+        call(logits)
+    assert (logits == 1).all()
+
+
+def test_masks_biases_and_logprobs_take_lists_and_views(device):
+    logits = np.random.default_rng(0).standard_normal((40, 2)).T
+    for bitmask in ([[2**32 - 2, 5], [-2, 5]], [[-2, 5]] * 2, np.uint32([[2**32 - 2] * 2, [5, 5]]).T):
+        masked = bc.apply_token_mask(logits.copy("F"), bitmask, device=device)
+        assert np.array_equal(masked, bc.reference.apply_token_mask(logits, [[-2, 5]] * 2))
+    ids = device.array(np.int64([[3, 2**40], [-7, 39]]))
+    biased = bc.apply_logit_bias(masked.astype(np.float32), ids, 2, device=device)
+    assert np.allclose(biased, bc.reference.apply_logit_bias(masked, [[3, -1], [-1, 39]], 2))
+    for found, exact in zip(
+        bc.logprobs(logits, ids[:, 1], 3, device=device), bc.reference.logprobs(logits, [-1, 39], 3), strict=True
+    ):
+        assert np.allclose(found, exact, atol=1e-5)

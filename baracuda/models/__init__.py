@@ -3,8 +3,8 @@
 from .checkpoint import Checkpoint
 from .config import ModelConfig
 from .engine import Engine
+from .generation import Generation, Sampling
 from .model import Model
-from .sampler import Generation, Sampling
 from .scoring import logits
 from .tokenizer import Tokenizer
 

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -14,9 +14,9 @@ from baracuda.paged_kv import Request, Step, atomic
 from baracuda.paged_kv.prefix import Salt
 
 from .forward import make_cache, overflow_advice
+from .generation import Generation, Sampling, check_vocabulary
 from .model import Model
 from .runner import StepRunner
-from .sampler import Generation, Sampling
 
 _GREEDY = Sampling()
 _STAND_IN = 0
@@ -84,10 +84,15 @@ class Engine:
         stop_tokens: Any = (),
         priority: float = 0,
         salt: str | bytes | None = None,
+        min_tokens: int = 0,
+        logprobs: int | None = None,
+        allowed: Callable[[list[int]], Any] | None = None,
     ) -> Generation:
         """Queue a prompt of token ids. One that can never run raises InvalidInput, and the others are untouched.
 
         A reply also ends where the model's context does. Only requests of the same `salt` share prefixes.
+        No stop token comes before `min_tokens`. `logprobs=k` scores each token and the k likeliest in its place.
+        `allowed(tokens_so_far)` returns the ids that may come next, or a row of `bc.apply_token_mask`'s bitmask.
         """
         self._note_thread()
         config = self.model.config
@@ -100,7 +105,9 @@ class Engine:
         if not isinstance(sampling, Sampling):
             raise bc.InvalidInput(f"prompt: expected sampling to be a Sampling, got {sampling!r}")
         stops = integer_array("prompt", "stop_tokens", list(stop_tokens) if np.iterable(stop_tokens) else [stop_tokens])
-        request = Generation(ids.tolist(), max_tokens, sampling, frozenset(stops.tolist()))
+        options: dict[str, Any] = {"min_tokens": min_tokens, "top_logprobs": logprobs, "allowed": allowed}
+        request = Generation(ids.tolist(), max_tokens, sampling, frozenset(stops.tolist()), **options)
+        check_vocabulary(request, config.vocab_size)
         if config.rope.long_frequencies and isinstance(salt, Salt):  # LongRoPE turns a long sequence's keys otherwise.
             salt = repr((config.rope.is_long(len(ids) + max_tokens - 1), salt))
         return self._add(request, ids, priority, salt)
@@ -170,9 +177,9 @@ class Engine:
     def _post_process(self, step: Step) -> None:
         """Wait for the step, and put its tokens in the place of their stand-ins."""
         requests, advanced, going_on = cast(list[Generation], step.sample_ids), [], {}
-        tokens = self._runner.read(len(requests))
+        choices = self._runner.read(requests)
         self._journal.on_undo(_cut_replies, requests, [len(request.tokens) for request in requests])
-        for request, token in zip(requests, tokens, strict=True):
+        for request, ((token,), logprobs) in zip(requests, choices, strict=True):
             scheduled = self._scheduled.get(request)
             if scheduled is None:  # cancelled since
                 continue
@@ -186,6 +193,8 @@ class Engine:
                 self._finish(request, "stop")
             else:
                 request.tokens.append(token)
+                if request.logprobs is not None:
+                    request.logprobs += logprobs or ()
                 if scheduled.state == "completed":
                     self._finish(request, "length")
                 else:
@@ -254,3 +263,5 @@ class Engine:
 def _cut_replies(requests: list[Generation], lengths: list[int]) -> None:
     for request, length in zip(requests, lengths, strict=True):
         del request.tokens[length:]
+        if request.logprobs is not None:
+            del request.logprobs[length:]

@@ -12,8 +12,9 @@ from baracuda.backends import Graph
 from baracuda.paged_kv import Step
 
 from .forward import ForwardPass, Plans
+from .generation import Generation
 from .model import Model
-from .sampler import Generation, Needs, Sampler
+from .sampler import Choice, Needs, Sampler, choices_from
 
 # Cascade adds a launch to each layer, so a step uses it only if it saves this many reads of a prefix this long.
 _CASCADE_READS, _CASCADE_TOKENS = 4, 256
@@ -38,6 +39,7 @@ class StepRunner:
         self._kind = _Kind(0, False)
         self._plans: dict[_Kind, Plans] = {}
         self._graphs: dict[tuple[_Kind, Needs], Graph] = {}
+        self._needs = Needs()  # of the last launch
         self._planned: Step | None = None
         self._unfinished = False  # a call is under way, or the last one raised
 
@@ -67,6 +69,7 @@ class StepRunner:
         requests = cast(list[Generation], step.request_ids)
         self._forward.upload(step, step.sample_rows, (len(each.prompt) + each.max_tokens - 1 for each in requests))
         kind, needs = self._kind, self._sampler.prepare(sampling)
+        self._needs = needs
         if size := kind.decode_size:
             if (kind, needs) not in self._graphs:
                 self._graphs[kind, needs] = self._device.capture(partial(self._compute, size, size, needs))
@@ -76,9 +79,10 @@ class StepRunner:
                 self._compute(len(step.tokens), len(sampling), needs)
         self._unfinished = False
 
-    def read(self, count: int) -> list[int]:
+    def read(self, requests: Sequence[Generation]) -> list[Choice]:
         """Wait for the tokens of the last launch; -1 where there was none to choose."""
-        return list(self._sampler.ids[:count].numpy().tolist())
+        results = self._sampler.results(len(requests), self._needs)
+        return choices_from(requests, self._needs, [array.numpy() for array in results])
 
     def _compute(self, tokens: int, rows: int, needs: Needs) -> None:
         logits = self._forward.run(self._plans[self._kind], tokens, rows)

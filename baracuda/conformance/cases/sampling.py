@@ -1,4 +1,4 @@
-"""Sampling, chain verification and penalties. Tokens must be the reference's own, not merely likely ones."""
+"""Sampling, verification, penalties, masks and scores. Tokens must be the reference's own, not merely likely ones."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -145,6 +145,45 @@ def _penalties(vocabulary: int, dtype: DType, pooled: bool, device: Device) -> I
     yield Comparison("logits", got.numpy(), exact, exact.astype(dtype))
 
 
+def _masks(vocabulary: int, dtype: DType, pooled: bool, device: Device) -> Iterator[Comparison]:
+    rng, rows = np.random.default_rng(vocabulary), 5
+    padded = rng.standard_normal((rows, vocabulary + 3)).astype(dtype)
+    padded[:, ::11] = np.nan
+    bitmask = rng.integers(-(2**31), 2**31, (8 if pooled else rows, -(-vocabulary // 32)), I32)
+    bitmask[0], bitmask[3] = 0, -1
+    array, lines = device.array(padded), [7, -1, 0, 3, 7] if pooled else None
+    exact = padded.astype(np.float64)
+    exact[:, 1:-2] = reference.apply_token_mask(padded[:, 1:-2], bitmask, rows=lines)
+    sampling.apply_token_mask(array[:, 1:-2], device.array(bitmask), rows=lines)
+    yield Comparison("logits", array.numpy(), exact)
+
+
+def _biases(vocabulary: int, dtype: DType, device: Device) -> Iterator[Comparison]:
+    rng, rows, width = np.random.default_rng(vocabulary), 5, 300
+    logits = rng.standard_normal((rows, vocabulary)).astype(dtype)
+    logits[:, ::7], logits[:, 1::7] = -np.inf, np.inf
+    ids, values = np.argsort(rng.random(logits.shape))[:, :width], 5 * rng.standard_normal((rows, width), F32)
+    ids[1], ids[2, 100:], values[:, ::9] = -1, -1, -np.inf
+    exact = reference.apply_logit_bias(logits, ids, values)
+    got = sampling.apply_logit_bias(*map(device.array, (logits, ids, values)))
+    yield Comparison("logits", got.numpy(), exact, exact.astype(dtype))
+
+
+def _logprobs(vocabulary: int, dtype: DType, k: int, device: Device) -> Iterator[Comparison]:
+    rng = np.random.default_rng(vocabulary)
+    rows = [shape(rng.standard_normal((1, vocabulary))) for name, shape in _SHAPES.items() if name != "offset"]
+    logits = np.concatenate([*rows, rows[0] - 1e4, rows[0], rows[0], np.full_like(rows[0], -np.inf)]).astype(dtype)
+    ids = rng.integers(0, vocabulary, len(logits))
+    logits[-2, -1], ids[-3] = np.nan, -1
+    out = tuple(poisoned(device, (len(ids), *tail), kind) for tail, kind in (((), F32), ((k,), F32), ((k,), I32)))
+    chosen, top, top_ids = sampling.logprobs(device.array(logits), device.array(ids), k, out=out)
+    exact = reference.logprobs(logits, ids, k)
+    yield Comparison("chosen", chosen.numpy(), exact[0], exact[0].astype(F32))
+    if k:
+        yield Comparison("largest", top.numpy(), exact[1], exact[1].astype(F32))
+        yield Comparison("ids", top_ids, exact[2])
+
+
 CASES = [
     *(Case(f"sampling/{shape}", partial(draws, shape, 9000, F32)) for shape in _SHAPES),
     Case("sampling/joint", partial(draws, "normal", 5000, F32, joint=True)),
@@ -172,4 +211,11 @@ CASES = [
     Case("sampling/verify-no-drafts", partial(chains, 100, 0, F32, False)),
     Case("sampling/penalties", partial(_penalties, 5000, F32, False)),
     Case("sampling/penalties-pooled-bf16", partial(_penalties, 2051, BF16, True)),
+    Case("sampling/mask", partial(_masks, 5000, F32, False)),
+    Case("sampling/mask-pooled-f16", partial(_masks, 2051, F16, True)),
+    Case("sampling/bias", partial(_biases, 5000, F32)),
+    Case("sampling/bias-bf16", partial(_biases, 2051, BF16)),
+    Case("sampling/logprobs", partial(_logprobs, 9001, F32, 20)),
+    Case("sampling/logprobs-whole-row", partial(_logprobs, 1031, F32, 1031)),
+    Case("sampling/logprobs-large-bf16", partial(_logprobs, 151_936, BF16, 0)),
 ]

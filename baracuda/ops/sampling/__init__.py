@@ -1,15 +1,28 @@
-"""Choosing tokens: sampling, speculative verification and penalties."""
+"""Choosing tokens: sampling, speculative verification, penalties, masks and log-probabilities."""
 
-from .api import apply_penalties, count_tokens, filter_probs, sample, sample_probs, verify_chain
+from .api import (
+    apply_logit_bias,
+    apply_penalties,
+    apply_token_mask,
+    count_tokens,
+    filter_probs,
+    logprobs,
+    sample,
+    sample_probs,
+    verify_chain,
+)
 from .plan import PenaltyPlan, SamplingPlan, VerifyPlan
 
 __all__ = [
     "PenaltyPlan",
     "SamplingPlan",
     "VerifyPlan",
+    "apply_logit_bias",
     "apply_penalties",
+    "apply_token_mask",
     "count_tokens",
     "filter_probs",
+    "logprobs",
     "sample",
     "sample_probs",
     "verify_chain",

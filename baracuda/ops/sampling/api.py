@@ -4,7 +4,7 @@ from typing import Any
 
 from ..call import Call
 from ..repeat import remembered, remembered_with
-from . import draw, penalties, rows, settings, verify
+from . import constraints, draw, penalties, rows, scores, settings, verify
 from .settings import FILTERS, PENALTIES, RANDOMNESS, seed_or_fresh
 
 
@@ -132,3 +132,34 @@ def count_tokens(counts: Any, ids: Any, *, rows: Any = None, device: Any = None,
     """Add `ids` ([B] or [B, n]; -1 is skipped) to `counts` in place, and return them. `rows` is as in the penalties."""
     call = Call("count_tokens", device, stream, counts, ids, rows)
     return call.finish(penalties.record_count(call, counts, ids, rows))
+
+
+@remembered
+def apply_token_mask(logits: Any, bitmask: Any, *, rows: Any = None, device: Any = None, stream: Any = None) -> Any:
+    """Set to -inf, in place, the `logits` [B, V] of the tokens that are not allowed, and return them.
+
+    `bitmask` is int32 [B, ceil(V / 32)]: token t is allowed if bit t % 32 of word t // 32 is set.
+    `rows` [B] picks each row's mask from a pool; -1 leaves a row as it is.
+    """
+    call = Call("apply_token_mask", device, stream, logits, bitmask, rows)
+    return call.finish(constraints.record_mask(call, logits, bitmask, rows))
+
+
+@remembered
+def apply_logit_bias(logits: Any, ids: Any, values: Any, *, device: Any = None, stream: Any = None) -> Any:
+    """Add `values` to the `logits` [B, V] of `ids` [B, n] in place, and return them.
+
+    An id of -1 is skipped, and a value of -inf bans its token. A row may name a token only once.
+    """
+    call = Call("apply_logit_bias", device, stream, logits, ids, values)
+    return call.finish(constraints.record_bias(call, logits, ids, values))
+
+
+@remembered
+def logprobs(logits: Any, ids: Any, k: int = 0, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
+    """From `logits` [B, V]: (the float32 log-probabilities of `ids` [B], the k largest [B, k], their ids [B, k]).
+
+    The largest come first, and ties go to the lowest id. An id of -1 gives -inf, and a row with a NaN gives NaN.
+    """
+    call = Call("logprobs", device, stream, logits, ids, *(out if isinstance(out, list | tuple) else ()))
+    return call.finish(*scores.record(call, logits, ids, k, call.outs(out, 3)))

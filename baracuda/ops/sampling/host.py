@@ -141,3 +141,33 @@ def count_tokens(counts: HostArray, ids: HostArray, lines: HostArray | None) -> 
     rows = np.broadcast_to((np.arange(len(ids)) if lines is None else lines)[:, None], ids.shape)
     inside = (rows >= 0) & (rows < len(counts)) & (ids >= 0) & (ids < counts.shape[1])
     np.add.at(counts, (rows[inside], ids[inside]), 1)
+
+
+def apply_token_mask(logits: HostArray, bitmask: HostArray, lines: HostArray | None) -> None:
+    for row, line in enumerate(range(len(logits)) if lines is None else lines):
+        if 0 <= line < len(bitmask):
+            allowed = np.unpackbits(bitmask[line].view(np.uint8), count=logits.shape[1], bitorder="little")
+            logits[row, allowed == 0] = -np.inf
+
+
+def apply_logit_bias(logits: HostArray, ids: HostArray, biases: HostArray) -> None:
+    rows, places = np.nonzero((ids >= 0) & (ids < logits.shape[1]) & (biases < np.inf))
+    at, added = (rows, ids[rows, places]), biases[rows, places]
+    with np.errstate(over="ignore", invalid="ignore"):
+        logits[at] = np.where(added == -np.inf, added, logits[at].astype(F32) + added)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def logprobs(logits: HostArray, ids: HostArray, chosen: HostArray, top: HostArray, top_ids: HostArray) -> None:
+    vocabulary, k = logits.shape[1], top.shape[1]
+    for row, token in enumerate(ids):
+        values = logits[row].astype(F32)
+        shifted = np.where(values == -np.inf, values, np.where(values == values.max(), 0, values - values.max()))
+        scores = shifted - np.log(np.maximum(np.exp(shifted).sum(), 1))
+        chosen[row] = scores[token] if 0 <= token < vocabulary else -np.inf
+        if k:
+            # NaN is largest, as in topk. Only the candidates are sorted.
+            cutoff = np.partition(values, -k)[-k]
+            found = np.flatnonzero(~(values < cutoff))
+            top_ids[row] = found[np.lexsort((-values[found], ~np.isnan(values[found])))[:k]]
+            top[row] = scores[top_ids[row]]

@@ -62,15 +62,15 @@ def _low_words(counts: Array) -> Array:
     return counts if counts.dtype == I32 else counts.strided((*counts.shape, 1), (*counts.strides, 1)).view(I32)[..., 0]
 
 
-def _lines(call: Call, rows: Any, batch: int, counts: Array) -> Array | None:
-    """Which row of the counts serves each row of the batch; None if they are the same."""
+def pool_lines(call: Call, rows: Any, batch: int, name: str, pool: Array) -> Array | None:
+    """Which row of a pool serves each row of the batch; None if they are the same."""
     if rows is None:
-        if len(counts) != batch:
-            raise call.error(f"expected counts for {batch} rows, or rows= to pick some, got {counts.shape}")
+        if len(pool) != batch:
+            raise call.error(f"expected {name} for {batch} rows, or rows= to pick some, got {pool.shape}")
         return None
     if (found := call.view("rows", rows).shape) != (batch,):
         raise call.error(f"expected rows of shape {(batch,)}, got {found}")
-    return call.indices("rows", rows, -1, len(counts))
+    return call.indices("rows", rows, -1, len(pool))
 
 
 def view_logits(call: Call, logits: Any) -> Array:
@@ -94,7 +94,7 @@ def record_penalties(
     seen = call.view("counts", counts, (*INTEGERS, BOOL))
     if seen.shape[1:] != (vocabulary,):
         raise call.error(f"expected counts of shape [rows, {vocabulary}], got {seen.shape}")
-    lines = _lines(call, rows, batch, seen)
+    lines = pool_lines(call, rows, batch, "counts", seen)
     seen = call.input("counts", seen, layout="any") if seen.dtype in (I32, I64) else call.values("counts", seen, I32)
     prompt = None if prompt_mask is None else call.values("prompt_mask", prompt_mask, BOOL, seen.shape)
     if call.on_cpu:
@@ -126,7 +126,7 @@ def record_count(call: Call, given: Any, new_ids: Any, rows: Any) -> Array:
     if ids.ndim not in (1, 2):
         raise call.error(f"expected ids of shape [rows] or [rows, n], got {ids.shape}")
     ids = ids if ids.ndim == 2 else ids[:, None]
-    lines = _lines(call, rows, len(ids), counts)
+    lines = pool_lines(call, rows, len(ids), "counts", counts)
     if call.on_cpu:
         call.compute(host.count_tokens, counts, ids, lines)
         return counts

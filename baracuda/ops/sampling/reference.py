@@ -8,7 +8,17 @@ from numpy.typing import ArrayLike, NDArray
 from ..plain import plain, wide
 from .philox import Purpose, Streams
 
-__all__ = ["apply_penalties", "count_tokens", "filter_probs", "sample", "sample_probs", "verify_chain"]
+__all__ = [
+    "apply_logit_bias",
+    "apply_penalties",
+    "apply_token_mask",
+    "count_tokens",
+    "filter_probs",
+    "logprobs",
+    "sample",
+    "sample_probs",
+    "verify_chain",
+]
 
 Floats = NDArray[np.float64]
 
@@ -141,3 +151,36 @@ def count_tokens(counts: ArrayLike, ids: ArrayLike, *, rows: ArrayLike | None = 
             if line >= 0 and token >= 0:
                 result[line, token] += 1
     return result
+
+
+def apply_token_mask(logits: ArrayLike, bitmask: ArrayLike, *, rows: ArrayLike | None = None) -> Floats:
+    """The masked logits, as a new array."""
+    before = wide(logits)
+    lines, tokens = np.arange(len(before)) if rows is None else plain(rows), np.arange(before.shape[1])
+    allowed = plain(bitmask).astype(np.int64)[lines][:, tokens // 32] >> tokens % 32 & 1
+    return np.where((allowed == 1) | (lines[:, None] < 0), before, -np.inf)
+
+
+def apply_logit_bias(logits: ArrayLike, ids: ArrayLike, values: ArrayLike) -> Floats:
+    """The biased logits, as a new array."""
+    result, tokens = wide(logits), plain(ids)
+    for (row, place), value in np.ndenumerate(np.broadcast_to(wide(values), tokens.shape)):
+        if (token := tokens[row, place]) >= 0:
+            result[row, token] = value if value == -np.inf else result[row, token] + value
+    return result
+
+
+def logprobs(logits: ArrayLike, ids: ArrayLike, k: int = 0) -> tuple[Floats, Floats, NDArray[np.int32]]:
+    """(the log-probabilities of `ids`, the k largest, their ids)."""
+    rows, tokens = wide(logits), plain(ids)
+    scores = np.full(rows.shape, -np.inf)
+    for values, result in zip(rows, scores, strict=True):
+        if np.isnan(values).any():
+            result[:] = np.nan
+        elif values.max() == np.inf:
+            result[values == np.inf] = -np.log(np.sum(values == np.inf))
+        elif values.max() > -np.inf:
+            result[:] = values - values.max() - np.log(np.exp(values - values.max()).sum())
+    top_ids = np.lexsort((-rows, ~np.isnan(rows)))[:, :k].astype(np.int32)
+    chosen = np.where(tokens >= 0, scores[np.arange(len(rows)), tokens], -np.inf)
+    return chosen, np.take_along_axis(scores, top_ids, 1), top_ids
