@@ -186,7 +186,7 @@ def test_an_interrupt_exits_with_130(generate, monkeypatch):
 def test_a_closed_pipe_exits_quietly_with_141():
     reader, writer = os.pipe()
     os.close(reader)
-    command = [sys.executable, "-m", "baracuda", "check", "--list", "--only", "dense/rope*"]
+    command = [sys.executable, "-m", "baracuda", "check", "--list", "--only", "dense/cast*"]
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
@@ -200,9 +200,9 @@ def test_devices_explains_a_missing_backend(run):
 
 def test_check_runs_the_chosen_cases_in_workers(run, tmp_path):
     report = tmp_path / "report.json"
-    status, out, _ = run("check", "--device", "cpu", "--only", "dense/rope*", "--jobs", 2, "--json", report)
+    status, out, _ = run("check", "--device", "cpu", "--only", "dense/cast*", "--jobs", 2, "--json", report)
     assert status == 0 and "3 of 3 cases passed" in out
-    names = run("check", "--only", "dense/rope*", "--list")[1].split()
+    names = run("check", "--only", "dense/cast*", "--list")[1].split()
     assert [(row["name"], row["passed"]) for row in json.loads(report.read_text())] == [(n, True) for n in names]
     assert run("check", "--only", "typo/*")[0] == 2
 

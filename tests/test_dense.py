@@ -16,6 +16,21 @@ def test_known_values(device):
     np.testing.assert_allclose(turned[:, 0], [[1, 2], [-2, 1], [-1, -2]], atol=1e-6)
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "sigmoid"])
+def test_the_activations_are_torchs(activation):
+    torch = pytest.importorskip("torch")
+    gate, options = np.linspace(-9, 9, 101), {"approximate": "tanh"} if activation == "gelu_tanh" else {}
+    wanted = getattr(torch.nn.functional, activation.removesuffix("_tanh"))(torch.from_numpy(gate), **options)
+    np.testing.assert_allclose(bc.reference.glu(gate, np.ones(101), activation=activation), wanted, atol=1e-12)
+
+
+def test_partial_and_interleaved_quarter_turns():
+    x, table = np.float32([[[1, 2, 3, 4, 5, 6]]]), bc.dense.rope_table([np.pi / 2, 0], 2)
+    for interleaved, wanted in [(False, [-3, 2, 1, 4, 5, 6]), (True, [-2, 1, 3, 4, 5, 6])]:
+        got = bc.dense.rope(x, [1], table, rotary_dim=4, interleaved=interleaved, device="cpu")
+        assert got[0, 0] == pytest.approx(wanted)
+
+
 @settings(max_examples=12)
 @given(outer=st.lists(st.integers(0, 3), max_size=3), step=st.sampled_from([1, 2]))
 def test_any_rank_stride_or_empty_axis(device, outer, step):

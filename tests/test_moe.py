@@ -9,6 +9,7 @@ from baracuda.ops.gemm.kernels.wgmma import Wgmma, linear_tilings
 from baracuda.ops.gemm.spec import GemmDesc, GemmShape
 
 EXPERTS, TOP, HIDDEN, INNER = 8, 3, 64, 24
+SIZES = {"hidden_size": HIDDEN, "num_experts_per_tok": TOP, "experts_implementation": "eager"}
 
 
 def normal(*shape, dtype=np.float32):
@@ -45,6 +46,79 @@ def test_the_reference_is_qwen3_moe(renormalize):
     block.load_state_dict({name: torch.from_numpy(w) for name, w in zip(names, weights, strict=True)})
     wanted = block(torch.from_numpy(x)[None])[0].detach().numpy()
     np.testing.assert_allclose(expert_layer(bc.reference, bc.reference, x, *weights, renormalize), wanted, atol=2e-6)
+
+
+def gpt_oss():
+    module = pytest.importorskip("transformers.models.gpt_oss.modeling_gpt_oss")
+
+    def layer(ops, dense, x, w):
+        weights, ids = ops.topk_softmax(dense.linear(x, w["router.weight"], bias=w["router.bias"]), TOP)
+        both = ops.moe_gemm(x, w["experts.gate_up_proj"], ids, None, True, bias=w["experts.gate_up_proj_bias"])
+        hidden = dense.glu(both, interleaved=True, limit=7, alpha=1.702, up_offset=1)
+        parts = ops.moe_gemm(hidden, w["experts.down_proj"], ids, weights, True, bias=w["experts.down_proj_bias"])
+        return ops.moe_sum(parts)
+
+    return module.GptOssMLP(module.GptOssConfig(**SIZES, intermediate_size=INNER, num_local_experts=EXPERTS)), layer
+
+
+def routed_and_shared(ops, dense, x, w, routed, shared, shared_gate=None):
+    (weights, ids), linear = routed, lambda x, name: dense.linear(x, w[f"{shared}.{name}_proj.weight"])
+    hidden = dense.glu(ops.moe_gemm(x, w["experts.gate_up_proj"], ids))
+    parts = ops.moe_gemm(hidden, w["experts.down_proj"], ids, weights)
+    shared_out = linear(dense.glu(linear(x, "gate"), linear(x, "up")), "down")
+    return ops.moe_sum(parts, shared=shared_out, shared_gate=shared_gate)
+
+
+def deepseek_v3():
+    module = pytest.importorskip("transformers.models.deepseek_v3.modeling_deepseek_v3")
+
+    def layer(ops, dense, x, w):
+        logits, bias = dense.linear(x, w["gate.weight"]), w["gate.e_score_correction_bias"]
+        routed = ops.topk_sigmoid(logits, TOP, bias=bias, groups=4, top_groups=2, scale=2.5)
+        return routed_and_shared(ops, dense, x, w, routed, "shared_experts")
+
+    routing = {"n_routed_experts": EXPERTS, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+    return module.DeepseekV3MoE(module.DeepseekV3Config(**SIZES, moe_intermediate_size=INNER, **routing)), layer
+
+
+def qwen3_next():
+    module = pytest.importorskip("transformers.models.qwen3_next.modeling_qwen3_next")
+
+    def layer(ops, dense, x, w):
+        routed = ops.topk_softmax(dense.linear(x, w["gate.weight"]), TOP)
+        gate = dense.linear(x, w["shared_expert_gate.weight"])
+        return routed_and_shared(ops, dense, x, w, routed, "shared_expert", gate)
+
+    sizes = {"moe_intermediate_size": INNER, "shared_expert_intermediate_size": INNER, "num_experts": EXPERTS}
+    return module.Qwen3NextSparseMoeBlock(module.Qwen3NextConfig(**SIZES, **sizes)), layer
+
+
+@pytest.mark.parametrize("model", [gpt_oss, deepseek_v3, qwen3_next])
+def test_a_layer_is_that_of_transformers(model):
+    torch, (block, layer), rng = pytest.importorskip("torch"), model(), np.random.default_rng(0)
+    w = {name: rng.standard_normal(tuple(t.shape), np.float32) / 4 for name, t in block.state_dict().items()}
+    block.load_state_dict({name: torch.from_numpy(array) for name, array in w.items()})
+    x = 16 * normal(20, HIDDEN)
+    wanted = block.requires_grad_(False)(torch.from_numpy(x)[None])[0].numpy().reshape(x.shape)
+    tolerance, on_cpu = 1e-5 * np.abs(wanted).max(), bc.device("cpu").array
+    np.testing.assert_allclose(layer(bc.reference, bc.reference, x, w), wanted, atol=tolerance)
+    np.testing.assert_allclose(layer(bc, bc.dense, on_cpu(x), w), wanted, atol=tolerance)
+
+
+def test_a_captured_layer_with_a_sigmoid_router_biases_and_a_shared_expert(gpu):
+    def layer(ops, dense, x, router, gate_up, down, correction, bias):
+        logits = dense.linear(x, router)
+        weights, ids = ops.topk_sigmoid(logits, TOP, bias=correction, groups=4, top_groups=2)
+        parts = ops.moe_gemm(dense.glu(ops.moe_gemm(x, gate_up, ids)), down, ids, weights, bias=bias)
+        return ops.moe_sum(parts, shared=x, shared_gate=logits[:, 1])
+
+    weights, inputs = [*layer_weights(), normal(EXPERTS), normal(EXPERTS, HIDDEN)], 8 * normal(3, 1, HIDDEN)
+    x, on_device = gpu.array(inputs[0]), [gpu.array(w) for w in weights]
+    graph = gpu.capture(lambda: layer(bc, bc.dense, x, *on_device))
+    for values in inputs[1:]:
+        x.set(values)
+        graph.replay()
+        np.testing.assert_allclose(graph.result, layer(bc.reference, bc.reference, values, *weights), atol=5e-6)
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
@@ -169,6 +243,10 @@ X, W, IDS = np.ones((2, 4), np.float32), np.ones((3, 5, 4), np.float32), [[0], [
         (bc.moe_gemm, (X.astype(np.float16), W, IDS), {}, "got float16"),
         (bc.moe_gemm, (X, W, bc.reference.moe_route(IDS, 2)), {}, "3 experts, got one for 2"),
         (bc.moe_gemm, (X, W, IDS), {"kernel": "fast"}, "one of gemv"),
+        (bc.moe_gemm, (X, W, IDS), {"bias": X}, r"bias of shape \(3, 5\)"),
+        (bc.moe_sum, (W,), {"shared": X}, r"shared of shape \(3, 4\)"),
+        (bc.moe_sum, (W,), {"shared_gate": [0, 0, 0]}, "shared for shared_gate"),
+        (bc.moe_sum, (W,), {"shared": W[:, 0], "shared_gate": [0]}, r"shared_gate of shape \(3,\)"),
         (bc.moe_sum, (X,), {}, r"\[T, topk, N\]"),
         (bc.dense.linear, (X, W[0]), {"bias": X[0]}, r"bias of shape \(5,\)"),
     ],

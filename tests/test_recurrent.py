@@ -170,6 +170,55 @@ def test_a_captured_graph_follows_lengths_and_slots_on_the_device(gpu, op):
 
 
 @each_op
+def test_rejected_drafts_roll_back(device, op):
+    """Each step has three tokens. The sequence goes on as if the rejected ones had never been."""
+    problem = PROBLEMS[op](1, 9, BF16, pool=4)
+    placed = on_device(device, cut(op, problem, slice(3)))
+    start, saved = device.zeros(1, "int64"), device.zeros((1, 3), "int64")
+
+    def step():
+        return getattr(bc, op)(**placed, state_indices=start, token_state_indices=saved, update_state=False)
+
+    graph, row, kept = None if device.backend == "cpu" else device.capture(step), 2, []
+    for first, accepted in [(0, 2), (3, 1), (6, 3)]:
+        for name in BY_TOKEN[op]:
+            placed[name].set(problem[name][tokens_of(op, slice(first, first + 3))])
+        rows = [(row + i) % 4 for i in range(3)]
+        start.set([row])
+        saved.set([rows])
+        graph.replay() if graph else step()
+        row, kept = rows[accepted - 1], kept + list(range(first, first + accepted))
+    _, wanted = getattr(bc.reference, op)(**cut(op, problem, kept) | {"state": problem["state"][2:3]})
+    assert_close([placed["state"][row : row + 1]], [wanted])
+
+
+@each_op
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"state_indices": None, "lens": [1, 1, 1, 0]}, "the rows to start from"),
+        ({"token_state_indices": [2, 3]}, r"of shape \(1, 3\)"),
+        ({"token_state_indices": [2, 3, 4]}, "from -1 to 3, got 4"),
+        ({"token_state_indices": [2, 2, -1]}, "each state once, got 2 again"),
+        ({"token_state_indices": [0, 1, 3]}, "another sequence starts from, got 1"),
+        ({"state_indices": [0, 0], "token_state_indices": [0, 2, 3]}, "another sequence starts from, got 0"),
+        ({"token_state_indices": [0.5, 1, 2]}, "integers"),
+    ],
+)
+def test_bad_token_rows(op, change, message):
+    batching = {"lens": [2, 1], "state_indices": [0, 1], "token_state_indices": [0, 2, 3], "update_state": False}
+    assert_refused(op, PROBLEMS[op](1, 3, F32, pool=4) | batching | change, "cpu", message)
+
+
+def test_what_cannot_keep_each_tokens_state_is_refused(wgpu):
+    def problem(tokens):
+        return delta_problem(1, tokens, F32) | {"state_indices": [0], "token_state_indices": [-1] * tokens}
+
+    assert_refused("gated_delta_rule", problem(2) | {"kernel": "chunked"}, "cpu", "each chunk", bc.Unsupported)
+    assert_refused("gated_delta_rule", problem(PIECE + 1), wgpu, f"at most {PIECE} tokens", bc.Unsupported)
+
+
+@each_op
 def test_lengths_on_the_device_are_cut_to_the_tokens(device, op):
     problem = PROBLEMS[op](1, 40, BF16, pool=4)
     got = getattr(bc, op)(**on_device(device, problem), lens=device.array(np.array([-5, 9, 2**40, 3])))
@@ -242,6 +291,7 @@ def test_bad_states_and_batches(device, op, change, message):
         ("gated_delta_rule", delta_problem(1, 2, F32) | {"g": [[0.0]]}, r"g of shape \(1, 2, 2\)"),
         ("gated_delta_rule", delta_problem(1, 2, F32) | {"scale": np.nan}, "scale to be a number"),
         ("gated_delta_rule", delta_problem(1, 2, F32) | {"kernel": "fast"}, "got 'fast'"),
+        ("gated_delta_rule", delta_problem(1, 2, F32) | {"a_log": [0, 0]}, "both of a_log and dt_bias"),
         ("gated_delta_rule", delta_problem(2, 2, F32) | {"lens": [2, 2]}, "with a batch of 1"),
         ("causal_conv1d", conv_problem(1, 2, F32) | {"activation": "relu"}, "got 'relu'"),
         ("causal_conv1d", conv_problem(1, 2, F32) | {"weight": np.ones((24, 1, 4))}, r"weight of shape \(24, W\)"),

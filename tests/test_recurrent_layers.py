@@ -25,7 +25,8 @@ def without_gpu_only_packages(monkeypatch):
 
 def reference_op(name):
     def run(*arguments, **options):
-        return [torch.from_numpy(x).float() for x in getattr(bc.reference, name)(*arguments, **options)]
+        results = getattr(bc.reference, name)(*arguments, **options)
+        return torch.tensor(results).float() if name == "rms_norm" else [torch.tensor(x).float() for x in results]
 
     return run
 
@@ -55,7 +56,8 @@ def rebuilt_mamba2(layer, hidden, op, states):
     y, states["recurrent"] = op("selective_scan")(
         x, dt, -layer.A_log.exp(), b, c, layer.D, layer.dt_bias, states["recurrent"], *layer.time_step_limit
     )
-    return layer.out_proj(layer.norm(y.flatten(2), gate))
+    norm = {"eps": layer.norm.variance_epsilon, "gate": gate, "gate_first": True}
+    return layer.out_proj(op("rms_norm")(y.flatten(2), layer.norm.weight, **norm))
 
 
 def qwen3_next():
@@ -72,10 +74,9 @@ def rebuilt_qwen3_next(layer, hidden, op, states):
     mixed, states["conv"] = op("causal_conv1d")(mixed.mT, layer.conv1d.weight[:, 0], states["conv"])
     parts = mixed.mT.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
     q, k, v = (part.reshape(like.shape) for part, like in zip(parts, qkv, strict=True))
-    q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-    beta, g = op("gdn_gating")(b, a, layer.A_log, layer.dt_bias)
-    out, states["recurrent"] = op("gated_delta_rule")(q, k, v, g, beta, states["recurrent"], layer.head_k_dim**-0.5)
-    return layer.out_proj(layer.norm(out, z).flatten(2))
+    options = {"normalize_qk": True, "a_log": layer.A_log, "dt_bias": layer.dt_bias, "scale": layer.head_k_dim**-0.5}
+    out, states["recurrent"] = op("gated_delta_rule")(q, k, v, a, b, states["recurrent"], **options)
+    return layer.out_proj(op("rms_norm")(out, layer.norm.weight, gate=z).flatten(2))
 
 
 @pytest.mark.parametrize("model", [mamba2, qwen3_next])
@@ -85,4 +86,4 @@ def test_the_references(model):
 
 @pytest.mark.parametrize("model", [mamba2, qwen3_next])
 def test_the_ops(model, device):
-    check_layer(*model(), lambda name: partial(getattr(bc, name), device=device))
+    check_layer(*model(), lambda name: partial(getattr(bc.dense if name == "rms_norm" else bc, name), device=device))

@@ -92,6 +92,12 @@ X = np.ones((2, 3), np.float32)
         ("sort", (np.int32([2, 1]),), {"out": (np.int32([0, 0]),) * 2}, "two arrays"),
         ("topk", (X, 4), {}, "from 0 to the width, 3, got 4"),
         ("topk", (X, 1.5), {}, "integer"),
+        ("topk_sigmoid", (np.ones(1025), 1), {}, "at most 1024"),
+        ("topk_sigmoid", (X, 1), {"groups": 2}, "divide 3 experts"),
+        ("topk_sigmoid", (X, 1), {"top_groups": 2}, "top_groups <= groups"),
+        ("topk_sigmoid", (X, 1), {"groups": 3, "top_groups": 1}, "at least two experts"),
+        ("topk_sigmoid", (np.ones(8), 3), {"groups": 4, "top_groups": 1}, "the 2 experts of the top groups"),
+        ("topk_sigmoid", (X, 1), {"bias": [0, 0]}, r"bias of shape \(3,\)"),
         ("topk_softmax", (X, -1), {}, "got -1"),
     ],
 )
