@@ -32,11 +32,6 @@ class _Shape(NamedTuple):
     # For 8-bit tiles that wait to be widened.
     narrow_stages: int = 0
 
-    @property
-    def metadata_stages(self) -> int:
-        """A power of two above `stages`, since the softmax reads a tile's metadata after its keys are released."""
-        return 4 if self.stages <= 2 else 8
-
 
 def _dims(spec: Spec) -> dict[str, int]:
     return {"k": spec.head_dim, "v": spec.v_head_dim}
@@ -118,6 +113,16 @@ def _early_keys(spec: Spec, shape: _Shape) -> int:
     return 0 if shape.rows == 3 * _GROUP_ROWS or spec.soft_cap else shape.keys // 4
 
 
+def _metadata_stages(spec: Spec, shape: _Shape) -> int:
+    """A power of two above `stages`, since the softmax reads a tile's metadata after its keys are released.
+
+    Values' scales are read even after V is released. With a third narrow stage, that release is all that the loader
+    of the fourth key tile from there waits for.
+    """
+    late_scales = spec.v_token_scales is not None and "k" in _widened(spec) and shape.narrow_stages > 2
+    return 8 if shape.stages > 2 or late_scales else 4
+
+
 def _shared_bytes(spec: Spec, shape: _Shape) -> int:
     def row_bytes(dim: int, dtype: dtypes.DType) -> int:
         return round_up(dim * dtype.itemsize, PANEL_BYTES)
@@ -128,7 +133,7 @@ def _shared_bytes(spec: Spec, shape: _Shape) -> int:
         shape.q_stages * shape.rows * q_row
         + shape.keys * (shape.stages * (q_row + v_row) + shape.narrow_stages * narrow_row)
         + _WORK_STAGES * (_WORK_TILE_BYTES + shape.rows * ROW_BYTES)
-        + shape.metadata_stages * tile_metadata_bytes(spec, shape.keys)
+        + _metadata_stages(spec, shape) * tile_metadata_bytes(spec, shape.keys)
         + _BARRIER_BYTES
     )
 
@@ -141,7 +146,7 @@ def _family(spec: Spec, limits: Limits, shape: _Shape) -> Family | None:
         "stages": shape.stages,
         "narrow_stages": shape.narrow_stages,
         "work_stages": _WORK_STAGES,
-        "metadata_stages": shape.metadata_stages,
+        "metadata_stages": _metadata_stages(spec, shape),
         "tma_keys": _tma_keys(spec),
         "whole_rows": _takes_whole_rows(spec),
         "widened": widened,
