@@ -97,6 +97,15 @@ def test_a_compiled_latent_step_with_fp8_queries(place):
     assert_close(results, (reference("paged_attention", q, stored, stored[..., :48], table, q_scale=0.25),) * 3, 0.05)
 
 
+@pytest.mark.parametrize("spelling", ["f16", np.float16, np.dtype("float16")], ids=["name", "type", "dtype"])
+def test_out_dtype_takes_any_spelling(place, spelling):
+    q, k, v = torch.randn(3, 7, 4, 64, device=place)
+    attend = partial(ops.attention, out_dtype=spelling)
+    for got in attend(q, k, v), compiled(lambda q: attend(q, k, v), place)(q):
+        assert got.dtype == torch.float16
+        assert_close(got, reference("attention", q, k, v), 0.01)
+
+
 def test_a_compiled_append_writes_int8_scales(place):
     k, slots = torch.randn(1, 2, 64, device=place), torch.tensor([9], device=place)
     pages = [torch.zeros(2, 8, 2, 64, dtype=torch.int8, device=place) for _ in "kv"]

@@ -15,6 +15,8 @@ from torch import Tensor
 
 import baracuda as bc
 
+from .. import dtypes
+
 __all__ = [
     "AttentionPlan",
     "append_kv",
@@ -27,7 +29,10 @@ __all__ = [
     "verify_chain",
 ]
 
-_TORCH_FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+@torch.compiler.assume_constant_result
+def _torch_dtype(op: str, spelling: Any) -> Any:
+    return getattr(torch, dtypes.resolve(spelling, op).name)
 
 
 class _NoGradient(bc.Unsupported, RuntimeError):
@@ -104,9 +109,7 @@ class _Op:
             if "Tensor" in self._options[option] and isinstance(value, list | tuple | np.ndarray):
                 options[option] = torch.as_tensor(value)
             elif self._options[option] == "ScalarType" and not (value is None or isinstance(value, torch.dtype)):
-                if value not in _TORCH_FLOATS:
-                    raise bc.InvalidInput(f"{self._name}: expected {option} to be a torch float type, got {value!r}")
-                options[option] = _TORCH_FLOATS[value]
+                options[option] = _torch_dtype(self._name, value)
             elif self._options[option] == "Tensor" and not (value is None or isinstance(value, Tensor)):
                 raise bc.InvalidInput(f"{self._name}: expected {option} to be a tensor, got {type(value).__name__}")
         values = []
@@ -293,7 +296,7 @@ class AttentionPlan(bc.AttentionPlan):
     def __init__(self, table: Any, q_lens: Any = None, **configuration: Any) -> None:
         super().__init__(table, q_lens, **configuration)
         self._number, self._returns_lse = next(_plan_numbers), bool(configuration.get("return_lse"))
-        self._out_dtype = _TORCH_FLOATS[self.info.configuration["out_dtype"]]
+        self._out_dtype = _torch_dtype(self._op, self.info.configuration["out_dtype"])
         _plans[self._number] = self
 
     def run(self, q: Any, k: Any, v: Any, **options: Any) -> Any:
