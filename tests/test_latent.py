@@ -1,5 +1,8 @@
 """Latent attention beyond its conformance cases: how a V that is a view of K is found, planned for and stored."""
 
+import re
+from functools import partial
+
 import numpy as np
 import pytest
 from stand_in import H100, StandIn
@@ -87,6 +90,60 @@ def test_a_latent_run_is_remembered(device):
     )
     plan.run(device.zeros((6, 16, 576), BF16), pages, pages[..., :512])
     assert len(plan._memo) == 1
+
+
+def test_a_view_may_be_of_any_width(device):
+    q, pages = normal(2, 4, 40), normal(4, 64, 1, 40, seed=1)
+    queries, k = device.array(q), device.array(pages)
+    exact = bc.reference.paged_attention(q, pages, pages[..., :21], TABLE)
+    shape = SHAPE | {"num_heads": 4, "head_dim": 40, "v_head_dim": 21}
+    plan, around = bc.AttentionPlan(TABLE, **shape, device=device), device.array(np.ones((2, 4, 23), BF16))
+    assert plan.info.configuration["v_head_dim"] == 21
+    for _ in range(2):
+        assert_close(bc.paged_attention(queries, k, k[..., :21], TABLE), exact)
+        assert_close(plan.run(queries, k, k[..., :21], out=around[..., 1:22]), exact)
+    assert (around.numpy()[..., ::22] == 1).all()
+    for attend in plan.run, partial(bc.paged_attention, table=TABLE):
+        with pytest.raises(bc.InvalidInput, match="multiple of 8"):
+            attend(queries, k, k[..., 8:29])
+
+
+def test_unpaged_keys_take_such_a_view_too(device):
+    q, k = normal(2, 4, 40), normal(70, 1, 40, seed=1)
+    exact = bc.reference.attention(q, k, k[..., :21])
+    assert_close(bc.chunked_attention(q, k, k[..., :21], device=device), exact)
+    keys = [k, np.zeros((0, 1, 40), BF16)]
+    full, empty = bc.ragged_attention([q, q], keys, [x[..., :21] for x in keys], device=device)
+    assert_close(full, exact)
+    assert_close(empty, np.zeros_like(exact), 0)
+
+
+def test_listed_latents_are_uploaded_once(monkeypatch):
+    device, keys, uploaded = StandIn(H100), [normal(70, 1, 576), normal(9, 1, 576)], []
+    upload = device.upload
+    monkeypatch.setattr(device, "upload", lambda host, *rest: uploaded.append(host.shape) or upload(host, *rest))
+    bc.ragged_attention([normal(1, 16, 576)] * 2, keys, [k[..., :512] for k in keys], device=device)
+    assert [shape for shape in uploaded if shape[:2] == (79, 1)] == [(79, 1, 576)]
+
+
+def test_the_time_model_measures_the_kernels_that_a_latent_runs_on():
+    device, k = StandIn(H100), normal(70, 1, 576)
+    bc.attention(normal(8, 16, 576), k, k[..., :512], device=device)
+    (ran,) = {launch.source for launch in device.launches if "merge" not in launch.source.name}
+    device.launches.clear()
+    bc.AttentionTimeModel(**SHAPE, device=device).estimate_ms(8, 70)
+    assert ran in {launch.source for launch in device.launches}
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_hopper_keeps_the_scales_of_values_until_they_are_read(head_dim):
+    """A consumer reads them after it releases V(n). The loader may then have reached K(n + 4), given three stages."""
+    device = StandIn(H100)
+    shape = {"num_heads": 8, "num_kv_heads": 2, "head_dim": head_dim, "dtype": BF16, "kv_dtype": "int8"}
+    bc.AttentionPlan(TABLE, [64, 9], **shape, kernel="hopper", device=device)
+    (text,) = (source.text for source in device.programs if "hopper" in source.name)
+    narrow, metadata = (int(re.search(rf"{name}_STAGES = (\d+)", text)[1]) for name in ("NARROW", "METADATA"))
+    assert metadata > narrow + 1
 
 
 def test_an_append_plan_stores_k_alone(device):

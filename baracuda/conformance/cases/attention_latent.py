@@ -34,6 +34,7 @@ CASES = [
     case("latent-variant-d320-dense", _mla([(20, 70)] * 2, F16, heads=8, dim=320, v_dim=264), dense),
     case("latent-variant-whole-row-plan", Problem(MIXED, kv_heads=2, layout="HND", latent=True), planned),
     case("latent-variant-d72-fp8", Problem(MIXED, dim=72, v_dim=48, kv_dtype=E4M3, latent=True), every_family=True),
+    case("latent-variant-width45-plan", Problem(MIXED, dim=72, v_dim=45, kv_dtype=E4M3, latent=True), planned),
     case("fp8-queries-scalar", _fp8_queries(scales="scalar", q_scales="scalar"), every_family=True),
     case("fp8-queries-kv-head-plan", _fp8_queries(scales="head", q_scales="kv_head"), planned),
     case("fp8-queries-variant-token-f32", _fp8_queries(q_scales="token", out_dtype=F32), every_family=True),

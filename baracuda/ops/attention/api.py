@@ -1,7 +1,6 @@
 """The attention functions, for one batch at a time."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -171,9 +170,9 @@ def describe(
     options = Options.parse(call.op, given)
     tokens, kv_heads = k.shape[-3:-1] if options.layout == "NHD" else k.shape[-2:-4:-1]
     shape = q.shape[-2], kv_heads, q.shape[-1], v.shape[-1]
-    spec = Spec.parse(call.op, options, *shape, q.dtype, k.dtype, keys.page_size if paged else 0)
-    if is_view_of_lanes(v, k):
-        spec = replace(spec, v_in_k=True)
+    spec = Spec.parse(
+        call.op, options, *shape, q.dtype, k.dtype, keys.page_size if paged else 0, is_view_of_lanes(v, k)
+    )
     if keys is DENSE:
         count = q.shape[0] if q.ndim == 4 else 1
         keys, q_lens = [tokens] * count, [q.shape[-3]] * count
@@ -188,10 +187,10 @@ def _listed_attention(
     if not lists[0]:
         return ([], []) if options.get("return_lse") else []
     key_axis = int(options.get("layout") == "HND")
-    (q, q_lens), (k, kv_lens), (v, v_lens) = (
-        _concatenate(op, name, parts, axis, stream)
-        for name, parts, axis in zip("qkv", lists, (0, key_axis, key_axis), strict=True)
-    )
+    q, q_lens = _concatenate(op, "q", lists[0], 0, stream)
+    k, kv_lens = _concatenate(op, "k", lists[1], key_axis, stream)
+    width = _width_of_views(op, *lists[1:])
+    v, v_lens = _concatenate(op, "v", lists[2], key_axis, stream) if width is None else (k[..., :width], kv_lens)
     for given, actual in zip((*stated, v_lens), (q_lens, kv_lens, kv_lens), strict=True):
         if given is not None and (lengths := integer_array(op, "lengths", given).tolist()) != actual:
             raise InvalidInput(f"{op}: expected the lengths {actual}, got {lengths}")
@@ -202,6 +201,13 @@ def _listed_attention(
         return [packed[end - n : end] for end, n in zip(ends, q_lens, strict=True)]
 
     return tuple(map(split, results)) if options.get("return_lse") else split(results)
+
+
+def _width_of_views(op: str, keys: Sequence[Any], values: Sequence[Any]) -> int | None:
+    """n, if each of the values is its keys' `[..., :n]`."""
+    pairs = [(backends.view(v, f"{op}: v"), backends.view(k, f"{op}: k")) for k, v in zip(keys, values, strict=True)]
+    widths = {v.shape[-1] if is_view_of_lanes(v, k) else None for v, k in pairs}
+    return widths.pop() if len(widths) == 1 else None
 
 
 def _concatenate(op: str, name: str, parts: Sequence[Any], axis: int, stream: Any) -> tuple[Any, list[int]]:

@@ -9,7 +9,7 @@ import numpy as np
 from ... import dtypes
 from ...backends import Array
 from ..alignment import is_vectorizable
-from ..call import Call
+from ..call import Call, Layout
 from ..overlap import apart_from
 from .batch import Batch, DeviceBatch
 from .spec import LARGEST, Options, Spec, finite_number, scales_dtype
@@ -50,6 +50,12 @@ class Operands:
             return spec
         return replace(spec, v_in_k=v_in_k, q_token_scales=q, k_token_scales=k, v_token_scales=v)
 
+    def drop_spare_lanes(self, call: Call) -> None:
+        """To follow the attention, which has written to scratch if V was widened."""
+        result = _token_major(self.results[0], "NHD", 4)
+        if result.shape != self.out.shape:
+            call.copy(self.out[..., : result.shape[-1]], result)
+
     def pool_size(self, spec: Spec) -> int:
         return self.k.shape[0 if spec.page_size else 1]
 
@@ -60,11 +66,11 @@ class Operands:
 
 def is_view_of_lanes(v: Array, k: Array) -> bool:
     """Whether `v` is `k[..., :n]`."""
-    return (
-        (v.device, v.address, v.dtype, v.shape[:-1]) == (k.device, k.address, k.dtype, k.shape[:-1])
-        and v.shape[-1:] <= k.shape[-1:]
-        and all(n < 2 or a == b for n, a, b in zip(v.shape, v.strides, k.strides, strict=True))
-    )
+    if (v.device, v.dtype, v.ndim, v.shape[:-1]) != (k.device, k.dtype, k.ndim, k.shape[:-1]) or v.shape > k.shape:
+        return False
+    same_steps = all(n < 2 or a == b for n, a, b in zip(v.shape, v.strides, k.strides, strict=True))
+    # Empty arrays have no place to tell by.
+    return (v.address == k.address and same_steps) or (not k.size and v.shape < k.shape)
 
 
 def _token_major(array: Array, layout: str, rank: int) -> Array:
@@ -169,14 +175,20 @@ def gather_operands(
     tokens = spec.page_size or ("tokens" if padded else batch.pool_needed)
     middle = (tokens, spec.kv_heads) if options.layout == "NHD" else (spec.kv_heads, tokens)
     _check_shape(call, "k", k, (*(("pages",) if spec.page_size else batches), *middle, spec.head_dim))
-    _check_shape(call, "v", v, (*k.shape[:-1], spec.v_head_dim))
+    _check_shape(call, "v", v, (*k.shape[:-1], spec.out_dim))
+    if spec.spare_lanes:
+        if not is_view_of_lanes(v, k):
+            raise call.error(f"expected v to be k[..., :{spec.out_dim}], since its head dim is no multiple of 8")
+        v = k.strided((*k.shape[:-1], spec.v_head_dim), k.strides)
     pool = _token_major(k, options.layout, 4).shape[0 if spec.page_size else 1]
     if batch.pool_needed > pool and spec.page_size:
         raise call.error(f"expected page ids below {pool}, the number of pages in k, got {batch.pool_needed - 1}")
     if batch.pool_needed > pool:
         raise call.error(f"expected k to have {batch.pool_needed} tokens, got {pool}")
 
-    out = call.output("out", outs[0], (*q.shape[:-1], spec.v_head_dim), spec.out_dtype, "rows")
+    layout: Layout = "any" if spec.spare_lanes else "rows"
+    result = call.output("out", outs[0], (*q.shape[:-1], spec.out_dim), spec.out_dtype, layout)
+    out = call.scratch((*q.shape[:-1], spec.v_head_dim), spec.out_dtype) if spec.spare_lanes else result
     lse = call.output("lse_out", outs[1], q.shape[:-1], dtypes.F32) if len(outs) > 1 else None
     written = () if outs[0] is None else (out,)
     q = apart_from(call, call.input("q", q, layout="rows"), *written)
@@ -192,5 +204,5 @@ def gather_operands(
         v_scale=_scale(call, "v_scale", v_scale, v, spec.kv_heads, options.layout),
         sinks=_per_head(call, "sinks", sinks, spec.heads),
         slopes=_per_head(call, "alibi_slopes", slopes, spec.heads),
-        results=(out,) if lse is None else (out, lse),
+        results=(result,) if lse is None else (result, lse),
     )

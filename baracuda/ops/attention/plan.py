@@ -65,9 +65,6 @@ class AttentionPlan(Plan):
         chosen, handle = Options.parse(op, options), device.resolve_stream(stream, op)
         page_size = table.page_size if paged else 0
         spec = Spec.parse(op, chosen, num_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, page_size)
-        # Only a run shows whether V is a view of K, so the plan is built for what such shapes usually mean.
-        if spec.v_head_dim < spec.head_dim and (spec.kv_heads == 1 or spec.head_dim > 256):
-            spec = replace(spec, v_in_k=True)
         capacity = None
         if any(limit is not None for limit in (max_seqs, max_q_tokens, max_pages)):
             sizes = make_batch(op, device, table, q_lens, Options(), max_queries=MAX_LENGTH)
@@ -192,7 +189,7 @@ class AttentionPlan(Plan):
             "num_heads": spec.heads,
             "num_kv_heads": spec.kv_heads,
             "head_dim": spec.head_dim,
-            "v_head_dim": spec.v_head_dim,
+            "v_head_dim": spec.out_dim,
             "dtype": spec.dtype.name,
             "kv_dtype": spec.kv_dtype.name,
             "out_dtype": spec.out_dtype.name,
@@ -334,5 +331,6 @@ class AttentionPlan(Plan):
                 one for i, one in enumerate(work.passes) if not (idle and work is self._works[0] and idle >> i & 1)
             ]
             launch.record_passes(call, spec, kernels, passes, values, not capacity and isinstance(batch, Batch))
+        operands.drop_spare_lanes(call)
         self._smallest = (min(self._smallest[0], operands.q_rows), min(self._smallest[1], operands.pool_size(spec)))
         return operands.results

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ... import backends, dtypes
+from ...arithmetic import round_up
 from ...backends import Array
 from ...dtypes import DType
 from ...errors import InvalidInput
@@ -13,6 +14,8 @@ from ...expr import Expr, trace
 from ...layouts import unwrapped, whole_number
 
 MAX_HEAD_DIM = 576
+# Kernels take rows in runs of this many lanes.
+_OCTET = 8
 # What f32 holds.
 LARGEST = float(np.finfo(np.float32).max)
 # Positions and windows are added in 32 bits. A window this wide is off.
@@ -141,6 +144,8 @@ class Spec:
     v_token_scales: DType | None = None
     # The same for q, whose scales also come this way where they differ among the heads of a group.
     q_token_scales: DType | None = None
+    # A view may be of any width. It is widened by so many of K's lanes to `v_head_dim`, and their results are dropped.
+    spare_lanes: int = 0
 
     @classmethod
     def parse(
@@ -154,7 +159,9 @@ class Spec:
         dtype: Any,
         kv_dtype: Any,
         page_size: int,
+        v_in_k: bool | None = None,
     ) -> "Spec":
+        """With no arrays to tell `v_in_k`, it is what such shapes usually mean."""
         queries = dtypes.resolve(dtype, op)
         stored = dtypes.resolve(dtype if kv_dtype is None else kv_dtype, op)
         spec = cls(
@@ -174,6 +181,11 @@ class Spec:
             k_token_scales=_expected_scales(op, options.k_scale, stored),
             v_token_scales=_expected_scales(op, options.v_scale, stored),
         )
+        width, narrower = round_up(spec.v_head_dim, _OCTET), spec.v_head_dim < spec.head_dim
+        if v_in_k is None:
+            v_in_k = narrower and (spec.kv_heads == 1 or spec.head_dim > 256 or width != spec.v_head_dim)
+        if v_in_k:
+            spec = replace(spec, v_in_k=True, v_head_dim=width, spare_lanes=width - spec.v_head_dim)
         spec.check(op)
         if options.q_scale is not None:
             given = backends.view(options.q_scale, op)
@@ -184,6 +196,11 @@ class Spec:
     @property
     def group(self) -> int:
         return self.heads // self.kv_heads
+
+    @property
+    def out_dim(self) -> int:
+        """The head dim of the caller's V and output."""
+        return self.v_head_dim - self.spare_lanes
 
     @property
     def wide_dtype(self) -> DType:
@@ -218,7 +235,7 @@ class Spec:
                 f"{op}: expected the query heads to be a multiple of the KV heads, got {self.heads} and {self.kv_heads}"
             )
         for dim in (self.head_dim, self.v_head_dim):
-            if dim % 8 or not 8 <= dim <= MAX_HEAD_DIM:
+            if dim % _OCTET or not _OCTET <= dim <= MAX_HEAD_DIM:
                 raise InvalidInput(f"{op}: expected a head dim that is a multiple of 8 up to {MAX_HEAD_DIM}, got {dim}")
 
 

@@ -57,6 +57,7 @@ def chunked_attention(
     operands = gather_operands(call, spec, chosen, batch, None, inputs, result_arrays(call.op, out, chosen))
     if call.on_cpu:
         call.launches.append(lambda: _attend_on_host(call.op, spec, chosen, batch, operands, max_ms, report))
+        operands.drop_spare_lanes(call)
         return call.finish(*operands.results)
 
     spec, scheduler = operands.specialise(spec), TileScheduler(call.op, call.device)
@@ -67,6 +68,7 @@ def chunked_attention(
     work.store(spec, schedule, extent, call.stream)
     values = launch.shared_values(spec, chosen, operands, work.words, work.partials)
     places = launch.record_passes(call, spec, kernels, passes, values)
+    operands.drop_spare_lanes(call)
 
     def submit_in_chunks(launches: list[Any], stream: int | None, keep: object) -> None:
         # Copies of the inputs join the first chunk, and those of the results the last.
