@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _torch_dtype(op: str, spelling: Any) -> Any:
     return getattr(torch, dtypes.resolve(spelling, op).name)
 
