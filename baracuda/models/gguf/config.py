@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,11 @@ from .file import GGUFFile
 
 ROPE_FACTORS = "rope_freqs.weight"
 
-# llama.cpp's converter calls Mistral "llama" too.
-_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+# Each architecture's model_type. llama.cpp's converter calls Mistral "llama" too.
+_ARCHITECTURES = {
+    **{name: name for name in ("llama", "qwen2", "qwen3")},
+    **{"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text", "gpt-oss": "gpt_oss"},
+}
 _SIZES = {
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -24,7 +28,11 @@ _SIZES = {
     "max_position_embeddings": "context_length",
 }
 # Options that would change the arithmetic, with the value that the runner implements.
-_FIXED_OPTIONS = {"expert_count": 0, "attention.causal": True, "attention.scale": 0.0, "rope.scaling.attn_factor": 1.0}
+_FIXED_OPTIONS = {"attention.causal": True, "attention.scale": 0.0, "rope.scaling.attn_factor": 1.0}
+_FIXED_OPTIONS |= {"rope.scaling.yarn_attn_factor": 1.0, "rope.scaling.yarn_log_multiplier": 0.0}
+_WITH_EXPERTS = ("qwen3moe", "gpt-oss")
+# Gemma 3 27B scales its scores by another width than its heads'. A file tells it only by its depth.
+_GEMMA_27B_LAYERS = 62
 
 
 def config_json(file: GGUFFile) -> dict[str, Any]:
@@ -35,16 +43,12 @@ def config_json(file: GGUFFile) -> dict[str, Any]:
     if (kind := file.value("general.type", str, "model")) != "model":
         raise Unsupported(f"model: expected general.type 'model' in {file.name}, got {kind!r:.80}")
 
-    def positive(key: str, kind: type, *default: float) -> Any:
-        value = file.value(f"{family}.{key}", kind, *default)
-        if not 0 < value < math.inf:
-            raise InvalidInput(f"model: expected {family}.{key} in {file.name} to be positive, got {value}")
-        return value
-
+    positive = partial(_positive, file)
     sizes = {name: positive(key, int) for name, key in _SIZES.items()}
     heads = sizes["num_attention_heads"]
     head_dim = positive("attention.key_length", int, sizes["hidden_size"] // heads)
-    for key, value in {**_FIXED_OPTIONS, "attention.value_length": head_dim, "rope.dimension_count": head_dim}.items():
+    fixed = {**_FIXED_OPTIONS, "attention.value_length": head_dim, "rope.dimension_count": head_dim}
+    for key, value in (fixed if family in _WITH_EXPERTS else fixed | {"expert_count": 0}).items():
         if (found := file.metadata.get(f"{family}.{key}", value)) != value:
             raise Unsupported(f"model: expected {family}.{key}={value} in {file.name}, got {found!r:.80}")
     table, queries = (file.entries.get(f"{name}.weight") for name in ("token_embd", "blk.0.attn_q"))
@@ -52,8 +56,8 @@ def config_json(file: GGUFFile) -> dict[str, Any]:
         raise InvalidInput(f"model: expected token_embd.weight and blk.0.attn_q.weight in {file.name}")
     if sizes["num_hidden_layers"] > len(file.entries) or heads * head_dim != queries.shape[0]:
         raise InvalidInput(f"model: the layers and heads in the metadata of {file.name} do not fit its tensors")
-    return {
-        "model_type": family,
+    config = {
+        "model_type": _ARCHITECTURES[family],
         **sizes,
         "vocab_size": table.shape[0],
         "num_key_value_heads": positive("attention.head_count_kv", int, heads),
@@ -64,6 +68,7 @@ def config_json(file: GGUFFile) -> dict[str, Any]:
         "tie_word_embeddings": "output.weight" not in file.entries,
         "dtype": _dtype(file),
     }
+    return config | _family_options(file, family, config)
 
 
 def model_config(file: GGUFFile) -> ModelConfig:
@@ -86,17 +91,73 @@ def model_config(file: GGUFFile) -> ModelConfig:
     )
 
 
+def _positive(file: GGUFFile, key: str, kind: type, *default: float) -> Any:
+    key = f"{file.metadata['general.architecture']}.{key}"
+    value = file.value(key, kind, *default)
+    if not 0 < value < math.inf:
+        raise InvalidInput(f"model: expected {key} in {file.name} to be positive, got {value}")
+    return value
+
+
+def _family_options(file: GGUFFile, family: str, config: dict[str, Any]) -> dict[str, Any]:
+    """What the metadata leaves out has the value that llama.cpp assumes."""
+    positive, layers = partial(_positive, file), config["num_hidden_layers"]
+
+    def windows(period: int) -> dict[str, Any]:
+        window, period = (
+            positive("attention.sliding_window", int),
+            positive("attention.sliding_window_pattern", int, period),
+        )
+        types = ["sliding_attention" if (index + 1) % period else "full_attention" for index in range(layers)]
+        return {"sliding_window": window, "layer_types": types}
+
+    if family == "gemma3":
+        head_width = config["hidden_size"] // config["num_attention_heads"]
+        return windows(6) | {
+            "rope_local_base_freq": positive("rope.freq_base_swa", float, 10000.0),
+            "query_pre_attn_scalar": head_width if layers == _GEMMA_27B_LAYERS else config["head_dim"],
+            "final_logit_softcapping": file.value("gemma3.final_logit_softcapping", float, 0.0) or None,
+        }
+    if family not in _WITH_EXPERTS:
+        return {}
+    experts, width = positive("expert_count", int), positive("expert_feed_forward_length", int)
+    options = {"num_local_experts": experts, "num_experts_per_tok": positive("expert_used_count", int)}
+    if family == "qwen3moe":
+        return options | {"moe_intermediate_size": width, "norm_topk_prob": True}
+    # The model was trained without rounding the ends of YaRN's ramp, which no key can say.
+    rope = (config["rope_scaling"] or {"rope_type": "default"}) | {"truncate": False}
+    return options | windows(2) | {"intermediate_size": width, "rope_scaling": rope}
+
+
 def _rope_scaling(file: GGUFFile, family: str) -> dict[str, Any] | None:
     """As in llama.cpp, a factor with no type is linear, and a factor of 0 is none."""
     kind = file.value(f"{family}.rope.scaling.type", str, "linear")
-    if kind not in ("none", "linear"):
-        raise Unsupported(f"model: expected {family}.rope.scaling.type none or linear, got {kind!r:.80}")
+    if kind not in ("none", "linear", "yarn"):
+        raise Unsupported(f"model: expected {family}.rope.scaling.type none, linear or yarn, got {kind!r:.80}")
     older = file.value(f"{family}.rope.scale_linear", float, 0.0)
     factor = file.value(f"{family}.rope.scaling.factor", float, older)
-    return {"rope_type": kind, "factor": factor} if kind == "linear" and factor else None
+    if kind == "none" or not factor:
+        return None
+    if kind == "linear":
+        return {"rope_type": kind, "factor": factor}
+    trained = _positive(file, "rope.scaling.original_context_length", int, _positive(file, "context_length", int))
+    return {
+        "rope_type": kind,
+        "factor": factor,
+        "original_max_position_embeddings": trained,
+        "beta_fast": _positive(file, "rope.scaling.yarn_beta_fast", float, 32.0),
+        "beta_slow": _positive(file, "rope.scaling.yarn_beta_slow", float, 1.0),
+    }
 
 
 def _dtype(file: GGUFFile) -> str:
-    """The type of the float matrices; float16, which is that of the blocks' scales, for a quantised model."""
-    types = {entry.type for entry in file.entries.values() if len(entry.shape) == 2}
-    return "bfloat16" if "BF16" in types else "float32" if types == {"F32"} else "float16"
+    """The type of the float matrices; float16, which is that of the blocks' scales, for a quantised model.
+
+    The activations of Gemma 3 and gpt-oss pass float16's range, so they take bfloat16 in its place.
+    """
+    types = {entry.type for entry in file.entries.values() if len(entry.shape) > 1}
+    if types == {"F32"}:
+        return "float32"
+    return (
+        "bfloat16" if "BF16" in types or file.metadata["general.architecture"] in ("gemma3", "gpt-oss") else "float16"
+    )

@@ -17,9 +17,12 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _SPECIAL = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknown", "pad": "padding"}
 # A file names one end of a text, where the model may have several. llama.cpp knows the others by their text.
 _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+# gpt-oss ends its reasoning with <|end|>, and its reply with one of these.
+_HARMONY_ENDS = ("<|return|>", "<|call|>")
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_WORDS = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+"
+_CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
+_WORDS = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _OTHERS = r" ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _UPPER, _LOWER = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
@@ -42,6 +45,9 @@ _PRE_TOKENIZERS = {
     **dict.fromkeys(("smollm", "starcoder", "refact"), _PreTokenizer((r"\p{N}", _GPT2))),
     "gpt-2": _PreTokenizer((_GPT2,)),
     "tekken": _LLAMA3._replace(patterns=(_CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES,)),
+    "gpt-4o": _PreTokenizer(
+        (rf"{_CASED_WORDS}(?:{_CONTRACTION})?" + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES,)
+    ),
 }
 
 
@@ -74,6 +80,8 @@ class GGUFVocabulary(Vocabulary):
         }
         named = {name: id_ for name, id_ in named.items() if id_ is not None and 0 <= id_ < len(types)}
         ends = [named.get(name) for name in ("eos", "eot", "eom")] + [self._ids.get(token) for token in _ENDS]
+        if all(token in self._ids for token in _HARMONY_ENDS):
+            ends = [id_ for id_ in ends if id_ != self._ids.get("<|end|>")] + [self._ids[t] for t in _HARMONY_ENDS]
         self.end_ids = [id_ for id_ in ends if id_ is not None]
         self._first, self._last = (
             [named[name]] if name in named and file.value(f"{_KEY}add_{name}_token", bool, default) else []
