@@ -30,6 +30,13 @@ LINEAR = {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.5], "long_factor": [1.5, 2.0, 4.0, 8.0]}
 GEMMA = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 24}
 GEMMA3 = GEMMA | {"rope_parameters": {"full_attention": LINEAR, "sliding_attention": {"rope_theta": 30.0}}}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+DEEPSEEK = {
+    **{"num_key_value_heads": 2, "kv_lora_rank": 32, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 16},
+    **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2, "moe_intermediate_size": 48},
+    **{"q_lora_rank": 32, "first_k_dense_replace": 1},
+}
 
 # The name of a model's class in transformers, less "ForCausalLM", and the options of its config.
 FAMILIES = {
@@ -48,6 +55,14 @@ FAMILIES = {
         {"rope_parameters": LONGROPE | {"partial_rotary_factor": 0.5}, "original_max_position_embeddings": 32},
     ),
     "smollm3": ("SmolLM3", WINDOW | {"no_rope_layer_interval": 2, "use_sliding_window": True}),
+    "mixtral": ("Mixtral", WINDOW | EXPERTS),
+    "qwen3-moe": ("Qwen3Moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
+    "gpt-oss": ("GptOss", WINDOW | EXPERTS | {"head_dim": 16, "rope_parameters": YARN | {"truncate": False}}),
+    "deepseek": ("DeepseekV3", DEEPSEEK | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}),
+    "deepseek-plain": (
+        "DeepseekV3",
+        DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    ),
 }
 # On a software adapter the engine runs only these, which between them have each kind of layer.
 SERVED_IN_SOFTWARE = {"gemma3"}

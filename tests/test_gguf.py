@@ -41,6 +41,13 @@ def folder(tmp_path):
         ({"attention_bias": True, "mlp_bias": True}, {}),
         ({"rope_scaling": {"rope_type": "linear", "factor": 4}}, {"llama.rope.scaling.factor": 4.0}),
         ({}, {"llama.rope.scaling.type": "none", "llama.rope.scaling.factor": 4.0}),
+        (
+            {"rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32}},
+            {
+                f"llama.rope.scaling.{key}": x
+                for key, x in [("type", "yarn"), ("factor", 4.0), ("original_context_length", 32)]
+            },
+        ),
         (QWEN2, {}),
         (QWEN3, {}),
     ],
@@ -105,10 +112,10 @@ def test_a_split_file_is_found_from_any_part_and_must_be_whole(folder):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metadata": {"general.architecture": "gemma3"}}, "gemma3"),
+        ({"metadata": {"general.architecture": "gemma3n"}}, "gemma3n"),
         ({"metadata": {"general.type": "adapter"}}, "adapter"),
         ({"metadata": {"llama.expert_count": 8}}, "expert_count"),
-        ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "yarn"),
+        ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "longrope"),
         ({"metadata": {"llama.rope.dimension_count": 8}}, "dimension_count"),
         ({"metadata": {"tokenizer.ggml.pre": "new-bpe"}}, "new-bpe"),
         ({"metadata": {"tokenizer.ggml.pre": None}}, "pre-tokenizer"),
@@ -180,6 +187,14 @@ def test_sentencepiece_joins_by_score_and_then_from_the_left(folder):
     ids = codec.encode("aba bab</s>aé")
     assert "|".join(tokens[id_] for id_ in ids) == "<s>|▁ab|a|▁|ba|b|</s>|▁a|<0xC3>|<0xA9>"
     assert "".join(codec.stream(ids)) == codec.decode(ids) == "aba bab aé"
+
+
+def test_gpt_oss_keeps_contractions_with_their_words_and_goes_on_after_its_reasoning(folder):
+    tokens = ["<|end|>", "<|return|>", "<|call|>", "t'", "12", "34", *ALPHABET]
+    codec = tokenizer(folder, tokens, [3] * 3 + [1] * 259, pre="gpt-4o", merges=["t '", "3 4", "1 2"])
+    assert "|".join(tokens[id_] for id_ in codec.encode("It's 1234")) == "I|t'|s|Ġ|12|3|4"
+    stops = models.Checkpoint(folder / "model.gguf").stop_tokens
+    assert 0 not in stops and {1, 2} <= set(stops)
 
 
 def test_templates_and_stop_tokens_are_the_file_s_own(folder):

@@ -1,11 +1,15 @@
 """The families of models. Each reads its own `config.json`, and makes its layers from those in `models/layers`."""
 
 from .base import Family
+from .deepseek_v3 import DeepseekV3
 from .gemma import Gemma2, Gemma3
+from .gpt_oss import GptOss
 from .llama import Llama
 from .mistral import Ministral3, Mistral
+from .mixtral import Mixtral
 from .phi import Phi3
 from .qwen import Qwen2, Qwen3
+from .qwen3_moe import Qwen3Moe
 from .smollm3 import SmolLM3
 
 FAMILIES: tuple[type[Family], ...] = (
@@ -18,6 +22,10 @@ FAMILIES: tuple[type[Family], ...] = (
     Qwen2,
     Qwen3,
     SmolLM3,
+    Mixtral,
+    Qwen3Moe,
+    GptOss,
+    DeepseekV3,
 )
 
 ARCHITECTURES = {name: model_type for family in FAMILIES for name, model_type in family.architectures.items()}
