@@ -11,7 +11,8 @@ _F32 = np.finfo(np.float32)
 
 
 def finite(call: Call, name: str, value: Any) -> float:
-    if not (isinstance(value, Real) and abs(value) <= float(_F32.max)):
+    is_number: bool = isinstance(value, Real)
+    if not (is_number and abs(value) <= float(_F32.max)):
         raise call.error(f"expected {name} to be a number within float32's range, got {value!r:.60}")
     return float(value)
 

@@ -115,7 +115,8 @@ def _norm_weight(call: Call, name: str, weight: Any, x: Array, eps: Any, max_wid
         raise call.error(f"expected {name} of shape {(width,)}, or [H, D] for x [..., H, D], got {placed.shape}")
     if width > max_width:
         raise call.error(f"expected rows of at most {max_width} elements to normalise, got {width}")
-    if not (isinstance(eps, Real) and 0 <= eps <= sys.float_info.max):
+    is_number: bool = isinstance(eps, Real)
+    if not (is_number and 0 <= eps <= sys.float_info.max):
         raise call.error(f"expected eps to be a finite number that is not negative, got {eps!r}")
     return placed
 

@@ -102,7 +102,7 @@ def embedding(rows: Rows, scaled: bool) -> Kernel:
 def quantized_embedding(rows: Rows, encoding: Encoding, scaled: bool) -> Kernel:
     buffers = Buffer("ids", I32), Buffer("weights", U32)
     scalars = Scalar("weight_stride", "index"), *plane_arguments(), Scalar("first"), Scalar("end"), Scalar("vocabulary")
-    others = *buffers, *scalars, *_floats(scale=scaled)
+    others: list[Buffer | Scalar] = [*buffers, *scalars, *_floats(scale=scaled)]
     return _kernel("quantized_embedding", rows, [], ["out"], *others, encoding=encoding, scaled=scaled)
 
 
