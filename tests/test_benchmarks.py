@@ -12,13 +12,25 @@ import numpy as np
 import pytest
 
 import baracuda as bc
+from baracuda.models import ModelConfig
 from benchmarks import __main__ as cli
 from benchmarks import report, runner, serving
 from benchmarks.attention_problem import Inputs, Problem, batch
 from benchmarks.data import Random
 from benchmarks.results import Result, with_recorded
 from benchmarks.workload import Case, Limit, Ratio, Workload, WrongResult, expect_close
-from benchmarks.workloads import WORKLOADS, attention, cache, chunked, engine, experts, host, recurrent, sampling
+from benchmarks.workloads import (
+    WORKLOADS,
+    attention,
+    cache,
+    chunked,
+    engine,
+    experts,
+    families,
+    host,
+    recurrent,
+    sampling,
+)
 
 SMALL = {"device": "cpu", "heads": 4, "kv_heads": 2, "head_dim": 16}
 TINY_MODEL = serving.LLAMA_3_8B | {
@@ -134,6 +146,13 @@ def test_work_counts():
     assert batch(1, 5, 5, heads=1, head_dim=8, window=2).flops == 4 * 8 * (1 + 2 + 3 + 3 + 3)
 
 
+def test_a_step_moves_the_bytes_of_its_active_parameters():
+    """They are 3.35 and 8.95 billion with the embedding, of which a step reads one row."""
+    for raw, parameters in (families.QWEN3_30B_A3B, 3.35e9), (families.QWEN3_5_9B, 8.95e9):
+        weights = 2 * (parameters - raw["vocab_size"] * raw["hidden_size"])
+        assert families.step_bytes(ModelConfig.from_dict(raw), 0) == pytest.approx(weights, rel=0.01)
+
+
 def test_checks_catch_wrong_results():
     inputs = Inputs(Problem((5, 1), (40, 70), **SMALL))
     table = bc.PageTable(inputs.problem.pages, (40, 70), 16)
@@ -165,6 +184,8 @@ def test_an_engines_tokens_are_checked_against_the_model():
         engine.checked_us(spoilt, TINY_MODEL, "cpu")
 
 
+SMALL_FAMILY = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "head_dim": 16}
+SMALL_FAMILY |= {"num_experts": 16, "moe_intermediate_size": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 SMALL_CASES = {
     "mixed": partial(attention.case, Problem((20, 1, 1), (40, 70, 3), **SMALL), peers=False),
     "window": partial(attention.case, batch(1, 64, 64, page_size=None, window=9, **SMALL), peers=False),
@@ -176,6 +197,8 @@ SMALL_CASES = {
     "int8": partial(attention.case, batch(2, 1, 40, kv_dtype="int8", **SMALL), peers=False),
     "softcap": partial(attention.case, batch(2, 9, 40, soft_cap=0.5, **SMALL), peers=False),
     "cpu-step": partial(engine.cpu_step_case, TINY_MODEL, 20),
+    "experts-step": partial(families.step_case, families.QWEN3_30B_A3B | SMALL_FAMILY, "cpu", 20),
+    "hybrid-step": partial(families.step_case, families.QWEN3_5_9B | SMALL_FAMILY, "cpu", 20),
     "chunked": partial(chunked.total_case, batch(1, 200, 200, page_size=None, **SMALL), 100),
     "submit": partial(chunked.longest_submit_case, batch(1, 200, 200, page_size=None, **SMALL), 100),
     "host-run": partial(host.run_case, batch(2, 1, 40, **SMALL)),

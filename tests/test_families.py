@@ -32,11 +32,17 @@ GEMMA = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 24}
 GEMMA3 = GEMMA | {"rope_parameters": {"full_attention": LINEAR, "sliding_attention": {"rope_theta": 30.0}}}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+SHARED_EXPERT = QWEN_EXPERTS | {"shared_expert_intermediate_size": 48}
 DEEPSEEK = {
     **{"num_key_value_heads": 2, "kv_lora_rank": 32, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 16},
     **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2, "moe_intermediate_size": 48},
     **{"q_lora_rank": 32, "first_k_dense_replace": 1},
 }
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA = HYBRID | {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
+GRANITE = HYBRID | {"mamba_n_heads": 4, "mamba_d_state": 16, "shared_intermediate_size": 48}
+MULTIPLIERS = {"embedding_multiplier": 3, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2}
 
 # The name of a model's class in transformers, less "ForCausalLM", and the options of its config.
 FAMILIES = {
@@ -62,6 +68,20 @@ FAMILIES = {
     "deepseek-plain": (
         "DeepseekV3",
         DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    ),
+    "qwen3-next": ("Qwen3Next", DELTA | SHARED_EXPERT),
+    "qwen3.5": ("Qwen3_5", DELTA),
+    "qwen3.5-moe": ("Qwen3_5Moe", DELTA | SHARED_EXPERT),
+    "granite": ("GraniteMoeHybrid", GRANITE | EXPERTS | MULTIPLIERS | {"mamba_n_groups": 2}),
+    "granite-dense": (
+        "GraniteMoeHybrid",
+        GRANITE
+        | {
+            "num_local_experts": 0,
+            "position_embedding_type": "rope",
+            "mamba_proj_bias": True,
+            "time_step_limit": [0.5, 1.5],
+        },
     ),
 }
 # On a software adapter the engine runs only these, which between them have each kind of layer.

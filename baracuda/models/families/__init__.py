@@ -4,12 +4,14 @@ from .base import Family
 from .deepseek_v3 import DeepseekV3
 from .gemma import Gemma2, Gemma3
 from .gpt_oss import GptOss
+from .granite import GraniteHybrid
 from .llama import Llama
 from .mistral import Ministral3, Mistral
 from .mixtral import Mixtral
 from .phi import Phi3
 from .qwen import Qwen2, Qwen3
 from .qwen3_moe import Qwen3Moe
+from .qwen3_next import Qwen3Next, Qwen35, Qwen35Moe
 from .smollm3 import SmolLM3
 
 FAMILIES: tuple[type[Family], ...] = (
@@ -26,6 +28,10 @@ FAMILIES: tuple[type[Family], ...] = (
     Qwen3Moe,
     GptOss,
     DeepseekV3,
+    Qwen3Next,
+    Qwen35,
+    Qwen35Moe,
+    GraniteHybrid,
 )
 
 ARCHITECTURES = {name: model_type for family in FAMILIES for name, model_type in family.architectures.items()}
