@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Loading {checkpoint.name} on {device.name}: {device.description}", file=sys.stderr)
     kv_dtype = placement.dtype if arguments.kv_dtype is None else arguments.kv_dtype
     weights = size_text(weight_bytes(checkpoint, placement))
-    cache = size_text(cache_bytes(checkpoint.config, cache_tokens, kv_dtype))
+    cache = size_text(cache_bytes(checkpoint.config, cache_tokens, kv_dtype, min(arguments.batch_size, len(lengths))))
     print(f"It needs about {weights} for its weights and {cache} for a cache of {cache_tokens} tokens", file=sys.stderr)
     model = Model.load(checkpoint, device=device, dtype=arguments.dtype, quantize=arguments.quantize)
     engine = Engine(

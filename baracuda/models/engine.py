@@ -49,10 +49,12 @@ class Engine:
                 f"Engine: the logits of {max_running} requests are beyond the binding limit of {model.device.name}, "
                 f"{limit} bytes; at most {limit // row_bytes} can run at once"
             )
-        self.cache = make_cache(model, num_pages, page_size, kv_dtype)
         if max_step_tokens is None:
             # Off CUDA, a short step keeps clear of the driver's watchdog and the binding limit.
             max_step_tokens = 2048 if model.device.backend == "cuda" else 256
+        max_step_tokens = whole_number("Engine", "max_step_tokens", max_step_tokens, 1)
+        sizes = {"max_seqs": min(max_running, max_step_tokens), "max_step_tokens": max_step_tokens}
+        self.cache = make_cache(model, num_pages, page_size, kv_dtype, **sizes)
         self.scheduler = bc.ContinuousBatchScheduler(
             self.cache, max_step_tokens=max_step_tokens, max_running=max_running
         )

@@ -12,7 +12,7 @@ class StepInputs:
     """Named arrays of one length in one buffer, so that a step uploads them with one copy."""
 
     def __init__(self, device: bc.Device, length: int, **dtypes: Any) -> None:
-        aligned = round_up(length, 4)
+        self.length, aligned = length, round_up(length, 4)
         self._host = np.zeros(1, [(name, dtype, (aligned,)) for name, dtype in dtypes.items()])
         self._bytes = device.empty(self._host.nbytes, "uint8")
         self._arrays = {

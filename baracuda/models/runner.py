@@ -59,6 +59,7 @@ class StepRunner:
         else:
             # Capacities keep the graphs of a decode size valid; the plans of other steps grow as they need.
             capacities = {"max_seqs": size, "max_q_tokens": size, "max_pages": size * self._pages_per_request}
+            capacities["max_q_len"] = 1
             self._plans[kind] = self._forward.plan(step, kind.cascade, **capacities if size else {})
         self._planned, self._unfinished = step, False
 

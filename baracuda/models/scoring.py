@@ -23,14 +23,15 @@ def logits(model: Model, tokens: Any, *, kv_dtype: Any = None, chunk: int = 128)
     ids = model.config.checked_tokens("logits", tokens, model.config.context_length)
     chunk = min(whole_number("logits", "chunk", chunk, 1), len(ids))
     parts = []
-    with make_cache(model, ceil_div(len(ids), _PAGE_SIZE), _PAGE_SIZE, kv_dtype) as cache:
+    num_pages = ceil_div(len(ids), _PAGE_SIZE)
+    with make_cache(model, num_pages, _PAGE_SIZE, kv_dtype, max_seqs=1, max_step_tokens=chunk) as cache:
         scheduler = ContinuousBatchScheduler(cache, max_step_tokens=chunk, max_running=1, prefix_caching=False)
         scheduler.add("text", ids, max_new_tokens=1)
         forward = ForwardPass(model, cache, chunk, chunk)
         while step := scheduler.schedule():
             count = len(step.tokens)
-            forward.upload(step, np.arange(count), [len(ids)])
             plans = forward.plan(step)
+            forward.upload(step, np.arange(count), [len(ids)])
             with model.device.batch():
                 parts.append(forward.run(plans, count, count).numpy())
             if (advice := overflow_advice(model, cache)) and not np.isfinite(parts[-1]).all():

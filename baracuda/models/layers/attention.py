@@ -67,15 +67,12 @@ class Attention(Block):
         qkv, attended = batch.scratch(self)
         stream.project(self.norm, self.qkv, qkv)
         heads, out = (x.reshape(len(x), -1, self.cache.head_dim) for x in (qkv, attended))
-        k_start = self.heads.num_heads
-        v_start = k_start + self.cache.num_kv_heads
+        v_start = self.heads.num_heads + self.cache.num_kv_heads
         gate_start = v_start + self.cache.num_kv_heads
-        qk, q, k, v = heads[:, :v_start], heads[:, :k_start], heads[:, k_start:v_start], heads[:, v_start:gate_start]
         if self.qk_norm is not None:
-            self.qk_norm(qk, qk)
-        for rope, x in zip(self.ropes, (q, k) if len(self.ropes) == 2 else (qk,), strict=False):
-            batch.rotate(rope, x)
-        batch.attend(self, q, k, v, out, self.sinks)
+            self.qk_norm(heads[:, :v_start], heads[:, :v_start])
+        batch.rotate_and_write(self, heads[:, :gate_start])
+        batch.attend(self, heads[:, : self.heads.num_heads], out, self.sinks)
         if gate_start < heads.shape[1]:
             bc.dense.glu(heads[:, gate_start:], out, activation="sigmoid", out=out)
         stream.add(self.output, attended, self.output_norm)

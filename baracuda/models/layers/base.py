@@ -13,18 +13,25 @@ from .residual_stream import ResidualStream
 
 
 class KV(NamedTuple):
-    """Keys and values of each token, or only of those `window` tokens back. With `latent_dim`, V is K's first lanes."""
+    """Keys and values of each token, or only of a window. With `latent_dim`, V is K's first lanes."""
 
     num_kv_heads: int
     head_dim: int
-    window: int | None = None
+    window_left: int | None = None
     latent_dim: int | None = None
+
+    def layer(self, dtype: Any) -> bc.KVLayer:
+        window = None if self.window_left is None else self.window_left + 1
+        return bc.KVLayer(self.num_kv_heads, self.head_dim, window, self.latent_dim)
 
 
 class State(NamedTuple):
     """Arrays of a fixed size for each sequence: their shapes, and their types, with None for the model's."""
 
     arrays: tuple[tuple[Shape, Any], ...]
+
+    def layer(self, dtype: Any) -> bc.StateLayer:
+        return bc.StateLayer(tuple((shape, dtype if own is None else own) for shape, own in self.arrays))
 
 
 class Heads(NamedTuple):
@@ -55,10 +62,14 @@ class Batch(Protocol):
     def rotate(self, rope: Rope, x: bc.Array) -> None:
         """Apply RoPE in place to the first lanes of x `[T, H, D]`."""
 
-    def attend(
-        self, block: "Block", q: bc.Array, k: bc.Array, v: bc.Array | None, out: bc.Array, sinks: bc.Array | None = None
-    ) -> None:
-        """Add k and v to the block's cache, and attend to all that it holds."""
+    def write(self, block: "Block", k: bc.Array, v: bc.Array | None) -> None:
+        """Add keys and values to the block's cache. A latent cache takes no v."""
+
+    def rotate_and_write(self, block: "Block", qkv: bc.Array) -> None:
+        """For the heads of q, k and v side by side: turn q and k by the block's `ropes`, and `write`. It spoils k."""
+
+    def attend(self, block: "Block", q: bc.Array, out: bc.Array, sinks: bc.Array | None = None) -> None:
+        """Attend to what the block's cache holds, this step's tokens included."""
 
     def states(self, block: "Block") -> tuple[bc.Array, ...]:
         """The pool `[rows, *shape]` of each array of the block's `State`."""
