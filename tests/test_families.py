@@ -158,14 +158,14 @@ def test_replies_equal_transformers_when_chunked_shared_and_pre_empted(saved, de
         assert [*first, *tokens] == requests[3].tokens
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
-def test_16_bit_logits_stay_near_transformers(saved, device, dtype, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "quantize", "tolerance"), [("bfloat16", None, 0.1), ("float16", None, 0.02), ("float16", "int8", 0.1)]
+)
+def test_narrow_types_stay_near_transformers(saved, device, dtype, quantize, tolerance):
     if device.limits.software:
         pytest.skip("slow on a software adapter")
-    got, exact = (
-        models.logits(models.Model.load(saved.folder, device=device, dtype=dtype), IDS, chunk=13),
-        saved.expected(IDS),
-    )
+    model = models.Model.load(saved.folder, device=device, dtype=dtype, quantize=quantize)
+    got, exact = models.logits(model, IDS, chunk=13), saved.expected(IDS)
     # The median, since a rounding may send a token to another expert.
     assert np.median(np.linalg.norm(got - exact, axis=1) / np.linalg.norm(exact, axis=1)) < tolerance
 

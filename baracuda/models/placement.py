@@ -129,7 +129,7 @@ class Placement:
 
 
 def cache_bytes(config: ModelConfig, tokens: int, kv_dtype: dtypes.DType, seqs: int = 0) -> int:
-    """About what a cache of `tokens` takes. With `seqs`, that includes their recurrent states, and bounds the windows."""
+    """About what a cache of `tokens` takes. The number of `seqs` bounds its windows, and adds their states."""
     total = 0
     for block in blocks_of(config.family.layers(config, Placeholders())):
         if isinstance(kv := block.cache, KV):
