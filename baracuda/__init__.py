@@ -46,10 +46,12 @@ from .paged_kv import (
     CacheStats,
     ContinuousBatchScheduler,
     Defragmentation,
+    KVLayer,
     PagedKVCache,
     Request,
     SchedulerCounts,
     Slots,
+    StateLayer,
     Step,
 )
 from .quantized import Weight
@@ -70,6 +72,7 @@ __all__ = [
     "Error",
     "Graph",
     "InvalidInput",
+    "KVLayer",
     "MergePlan",
     "OutOfPages",
     "PageTable",
@@ -81,6 +84,7 @@ __all__ = [
     "SamplingPlan",
     "SchedulerCounts",
     "Slots",
+    "StateLayer",
     "Step",
     "Unsupported",
     "VerifyPlan",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
@@ -18,22 +18,29 @@ from baracuda.errors import InvalidInput, Unsupported
 from baracuda.layouts import PageTable, checked_int32, integer_array, lives_on_device, unwrapped, whole_number
 from baracuda.ops.attention.api import cached_attention
 from baracuda.ops.call import Call
-from baracuda.ops.kv.spec import CHUNK, check_unstored, checked_rows, host_slots, pool_spec
+from baracuda.ops.kv.spec import check_unstored, checked_rows, host_slots
 
 from .allocator import checked_policy
 from .defrag import Defragmentation
 from .journal import atomic
+from .layers import KVLayer, Layer, checked_kv, checked_layer, spec_of
 from .ledger import PageLedger
-from .prefix import Salt, TokenChain
-from .slots import Slots
+from .memory import MAX_BYTES, Memory, PoolSizes, pool_sizes, too_large
+from .prefix import Salt, TokenChain, token_array
+from .requests import Step
+from .slots import Slots, StateRows, span_positions
 from .storage import Storage, fixed_bytes, page_bytes
 
-_MAX_BYTES = 2**48  # no address space is larger
+# A window's table leaves out a sequence's first pages, so these options would count from the wrong token.
+_BY_POSITION = ("mask", "score_mod", "q_positions", "kv_positions")
 
 
 @dataclass(frozen=True)
 class CacheStats:
-    """`cached_pages` are those of the free pages that the prefix cache can still supply. Bytes include scales."""
+    """`cached_pages` are those of the free pages that the prefix cache can still supply.
+
+    Pages are the main pool's. Bytes are those of all pools, with their scales.
+    """
 
     total_pages: int
     used_pages: int
@@ -49,7 +56,8 @@ class PagedKVCache:
     """Keys and values of many sequences and layers in one pool of pages, sized by `num_pages` or by `max_bytes`.
 
     An FP8 cache takes `k_scale` and `v_scale`: a scalar, one for each layer, or one for each layer and head.
-    With `latent_dim`, only K is stored, and V is its first so many lanes. It is for one thread at a time.
+    With `latent_dim`, only K is stored, and V is its first so many lanes. `from_layers` makes a cache for
+    layers of several kinds. It is for one thread at a time.
     """
 
     def __init__(
@@ -68,38 +76,76 @@ class PagedKVCache:
         latent_dim: int | None = None,
     ) -> None:
         op = "PagedKVCache"
-        self.num_layers = whole_number(op, "num_layers", num_layers, 1)
-        v_head_dim = head_dim if latent_dim is None else None
-        one_page = pool_spec(op, 1, page_size, num_kv_heads, head_dim, v_head_dim, dtype)
-        self.latent_dim = None if latent_dim is None else whole_number(op, "latent_dim", latent_dim, 1)
-        if self.latent_dim and (self.latent_dim % CHUNK or self.latent_dim > one_page.head_dim):
-            raise InvalidInput(
-                f"{op}: expected latent_dim to be a multiple of {CHUNK} up to head_dim={head_dim}, got {latent_dim}"
-            )
-        self._page_bytes, self._fixed_bytes = (
-            page_bytes(one_page, self.num_layers),
-            fixed_bytes(one_page, self.num_layers),
-        )
+        num_layers = whole_number(op, "num_layers", num_layers, 1)
+        layer = checked_kv(op, KVLayer(num_kv_heads, head_dim, latent_dim=latent_dim))
+        one_page = spec_of(op, layer, 1, page_size, dtype)
         if (num_pages is None) == (max_bytes is None):
             raise InvalidInput(f"{op}: expected one of num_pages and max_bytes, got {num_pages} and {max_bytes}")
+        each, fixed = page_bytes(one_page, num_layers), fixed_bytes(one_page, num_layers)
         if max_bytes is not None:
-            budget = whole_number(op, "max_bytes", max_bytes, self._fixed_bytes + self._page_bytes)
-            num_pages = (budget - self._fixed_bytes) // self._page_bytes
-        spec = pool_spec(
-            op, whole_number(op, "num_pages", num_pages, 1), page_size, num_kv_heads, head_dim, v_head_dim, dtype
+            num_pages = (whole_number(op, "max_bytes", max_bytes, fixed + each) - fixed) // each
+        sizes = PoolSizes(whole_number(op, "num_pages", num_pages, 1), one_page.page_size, {}, 0)
+        if each > MAX_BYTES:
+            raise Unsupported(too_large(op, sizes.num_pages, sizes.num_pages * each + fixed))
+        self._open(Memory(op, device, {layer: range(num_layers)}, sizes, dtype, k_scale, v_scale), sizes)
+
+    @classmethod
+    def from_layers(
+        cls,
+        layers: Iterable[Layer],
+        *,
+        num_pages: int,
+        page_size: int = 16,
+        dtype: Any = "float16",
+        device: Any = None,
+        max_seqs: int = 64,
+        max_step_tokens: int = 2048,
+        draft_tokens: int = 0,
+        window_pages: int | None = None,
+        state_rows: int | None = None,
+    ) -> PagedKVCache:
+        """A cache of `num_pages * page_size` tokens for these `KVLayer`s and `StateLayer`s.
+
+        Window and state layers have pools of their own, of `window_pages` and `state_rows`. By default these suit
+        `max_seqs` running sequences, with steps of `max_step_tokens` and `draft_tokens` drafts for each sequence.
+        """
+        op = "PagedKVCache.from_layers"
+        kinds: dict[Layer, list[int]] = {}
+        for index, layer in enumerate(layers if isinstance(layers, Iterable) else ()):
+            kinds.setdefault(checked_layer(op, layer), []).append(index)
+        if not kinds:
+            raise InvalidInput(f"{op}: expected a list of at least one layer, got {layers!r:.60}")
+        sizes = pool_sizes(
+            op,
+            list(kinds),
+            device,
+            num_pages,
+            page_size,
+            max_seqs=max_seqs,
+            max_step_tokens=max_step_tokens,
+            draft_tokens=draft_tokens,
+            window_pages=window_pages,
+            state_rows=state_rows,
         )
-        self._total_bytes = spec.num_pages * self._page_bytes + self._fixed_bytes
-        too_large = f"{op}: {spec.num_pages} pages take {self._total_bytes} bytes, which is more than can be allocated"
-        if self._total_bytes > _MAX_BYTES:
-            raise Unsupported(too_large)
+        cache = cls.__new__(cls)
+        cache._open(Memory(op, device, kinds, sizes, dtype), sizes)
+        return cache
+
+    def _open(self, memory: Memory, sizes: PoolSizes) -> None:
         try:
-            self._storage = Storage(op, device, spec, self.num_layers, k_scale, v_scale, self.latent_dim)
-            self.ledger = PageLedger(spec.num_pages, spec.page_size, self._storage)
+            self.ledger = PageLedger(sizes.num_pages, sizes.page_size, memory.movers[None])
+            for window, num_pages in sizes.window_pages.items():
+                self.ledger.add_window(window, num_pages, memory.movers[window])
+            if sizes.state_rows:
+                self.ledger.add_states(sizes.state_rows, memory.state_mover)
         except MemoryError as error:
-            raise Unsupported(too_large) from error
-        self._journal, self.device = self.ledger.journal, self._storage.device
-        self.num_pages, self.page_size = spec.num_pages, spec.page_size
-        self.num_kv_heads, self.head_dim, self.dtype = spec.num_kv_heads, spec.head_dim, spec.kv_dtype
+            raise Unsupported(memory.too_large) from error
+        self._memory, self._journal, self.device, self.dtype = memory, self.ledger.journal, memory.device, memory.dtype
+        self.layers, self.num_layers = memory.layers, len(memory.layers)
+        self.num_pages, self.page_size = sizes.num_pages, sizes.page_size
+        first = next((layer for layer in self.layers if isinstance(layer, KVLayer)), KVLayer(0, 0))
+        self.num_kv_heads, self.head_dim, self.latent_dim = first.num_kv_heads, first.head_dim, first.latent_dim
+        self._is_uniform = not self.ledger.groups and len(set(self.layers)) == 1
 
     # Sequences
 
@@ -128,8 +174,12 @@ class PagedKVCache:
         index, offset = divmod(int(position), self.page_size)
         return state.pages[index], offset
 
-    def page_table(self, seqs: Any) -> PageTable:
-        return self.ledger.page_table("page_table", _as_list(seqs))
+    def page_table(self, seqs: Any, *, window: int | None = None) -> PageTable:
+        """The main pool's table, or that of the layers with this window."""
+        op = "page_table"
+        if window is not None and (window := whole_number(op, "window", window)) not in self.ledger.windows:
+            raise InvalidInput(f"{op}: expected one of the cache's windows {list(self.ledger.windows)}, got {window}")
+        return self.ledger.page_table(op, _as_list(seqs), window)
 
     def pages_needed(self, seqs: Any, counts: Any) -> int:
         """How many free pages `reserve(seqs, counts)` would take, copies of shared last pages included."""
@@ -150,6 +200,28 @@ class PagedKVCache:
         return self.ledger.reserve(op, *self._growth(op, seqs, counts), checked_policy(op, policy))[0]
 
     @atomic
+    def reserve_step(self, seqs: Any, q_lens: Any, tokens: Any) -> Step:
+        """`reserve` for these packed tokens, as the `Step` that a scheduler would give. Every sequence samples."""
+        op = "reserve_step"
+        (seqs, q_lens), ids = self._growth(op, seqs, q_lens), np.array(token_array(op, tokens), np.int32)
+        if not q_lens.all() or q_lens.sum() != len(ids):
+            raise InvalidInput(
+                f"{op}: expected q_lens of at least 1 that sum to the {len(ids)} tokens, "
+                f"got {np.array2string(q_lens, threshold=16)}"
+            )
+        slots, table = self.ledger.reserve(op, seqs, q_lens, "greedy")
+        starts, rows = table.lengths - q_lens, q_lens.cumsum(dtype=np.int32) - 1
+        positions = span_positions(starts, q_lens).astype(np.int32)
+        return Step([*seqs], seqs[:], q_lens, starts, ids, positions, slots, table, [*seqs], rows, [])
+
+    @atomic
+    def trim(self, seqs: Any) -> None:
+        """After a step, gives back the pages that have left a window, and all states but the newest."""
+        seqs = _as_list(seqs)
+        self.ledger.states("trim", seqs)
+        self.ledger.trim(seqs)
+
+    @atomic
     def fork(self, seq: int) -> int:
         """A new sequence with the same tokens. The two share their pages until one of them writes."""
         self.ledger.even_state("fork", seq)
@@ -162,12 +234,18 @@ class PagedKVCache:
         length = whole_number("truncate", "length", length)
         if length > state.length:
             raise InvalidInput(f"truncate: expected a length of at most {state.length}, got {length}")
+        if not self.ledger.can_truncate(seq, length):
+            raise InvalidInput(
+                f"truncate: expected a length at which sequence {seq} still has its window and its state, got {length}"
+            )
         self.ledger.truncate(seq, length)
 
     @atomic
     def keep(self, seq: int, start: int, indices: Any) -> None:
         """Of the tokens from `start` on, keeps those at `start + indices`, which must rise, and closes the gaps."""
         op = "keep"
+        if self.ledger.groups:
+            raise Unsupported(f"{op}: tokens cannot be moved in a cache with window or state layers; use truncate")
         length = self.ledger.even_state(op, seq).length
         start = whole_number(op, "start", start)
         if start > length:
@@ -214,7 +292,7 @@ class PagedKVCache:
     # Defragmentation
 
     def fragmentation(self) -> float:
-        """`1 - used / (highest used page + 1)`, and 0 for an empty pool."""
+        """`1 - used / (highest used page + 1)`, and 0 for an empty pool. Of several pools, the highest."""
         return self.ledger.fragmentation()
 
     def needs_defragmentation(self, threshold: float = 0.3) -> bool:
@@ -240,35 +318,56 @@ class PagedKVCache:
 
     def pages(self, layer: int = 0) -> tuple[Array, Array]:
         """A layer's K and V, `[pages, page_size, kv_heads, D]`. Their addresses never change."""
-        return self._storage.pages[self._layer("pages", layer)]
+        storage, index, _ = self._kv("pages", layer)
+        return storage.pages[index]
 
     def scales(self, layer: int = 0) -> tuple[Any, Any]:
         """What attention takes as `k_scale` and `v_scale` with `pages(layer)`: None unless the cache is 8-bit."""
-        return self._storage.scales[self._layer("scales", layer)]
+        storage, index, _ = self._kv("scales", layer)
+        return storage.scales[index]
+
+    def states(self, layer: int) -> tuple[Array, ...]:
+        """A `StateLayer`'s pools, each `[rows, *shape]`. Their addresses never change."""
+        if (index := self._layer("states", layer)) in self._memory.kv:
+            raise InvalidInput(f"states: expected a StateLayer, but layer {layer} has keys and values")
+        return self._memory.states(index)
+
+    def copy_states(self, rows: StateRows) -> None:
+        """Copies a step's `sources` to its `targets` in every state layer, for ops that then update those in place."""
+        op = "copy_states"
+        self.ledger.check_open(op)
+        if self.ledger.recurrent is None or not isinstance(rows, StateRows) or not self.ledger.issued(rows.snapshot):
+            raise InvalidInput(f"{op}: expected the states of one of this cache's steps, got {rows!r:.60}")
+        rows.snapshot.check(op, "state rows")
+        self.ledger.recurrent.copy(rows)
 
     def write(self, layer: int, slots: Any, k: Any, v: Any = None, *, stream: Any = None) -> None:
         """Stores k and v, `[T, kv_heads, D]`, in one layer. `slots` come from `reserve`, or are any integer array."""
         op = "write"
-        layer = self._layer(op, layer)
+        storage, index, window = self._kv(op, layer)
         reservation = None
         if isinstance(slots, Slots) and slots.snapshot is not None:
             if not self.ledger.issued(slots.snapshot):
                 raise InvalidInput(f"{op}: expected slots of this cache, got those of another")
             slots.check_fresh(op)
             reservation = slots.reservation
+            if window is not None:
+                if reservation is None:
+                    raise InvalidInput(f"{op}: expected a window layer's slots whole, or a part of slots.windows' own")
+                slots = slots.windows[window].slots
         if reservation is not None:
-            if reservation.uploaded is None:
-                reservation.uploaded = self.device.upload(np.asarray(slots))
-            slots = reservation.uploaded
+            if window not in reservation.uploaded:
+                reservation.uploaded[window] = self.device.upload(np.asarray(slots))
+            slots = reservation.uploaded[window]
         elif not (isinstance(slots, Array) or lives_on_device(slots)):
-            slots = host_slots(op, self._storage.spec, slots)
+            slots = host_slots(op, storage.spec, slots)
         if stream is None:
-            self._storage.write(layer, slots, k, v, None)
+            storage.write(index, slots, k, v, None)
         else:
             with self._joined(op, stream):
-                self._storage.write(layer, slots, k, v, stream)
+                storage.write(index, slots, k, v, stream)
         if reservation is not None:
-            reservation.layers_written.add(layer)
+            reservation.layers_written.add(int(layer))
             if len(reservation.layers_written) == self.num_layers:
                 for state, start in zip(reservation.states, reservation.starts, strict=True):
                     state.unwritten.discard(start)
@@ -280,10 +379,13 @@ class PagedKVCache:
         With `layer`, k and v are `[T, kv_heads, D]` and go to the end of that layer alone.
         """
         op = "append"
+        if not self._is_uniform:
+            raise Unsupported(f"{op}: takes a cache of equal layers with no window; use reserve and write")
+        storage = self._memory.kv[0][0]
         (self.ledger.even_state if layer is None else self.ledger.state)(op, seq)
         call = Call(op, self.device, stream, k[0] if isinstance(k, list | tuple) and k else k)
         layers = range(self.num_layers) if layer is None else range(index := self._layer(op, layer), index + 1)
-        check_unstored(op, self._storage.spec, v=v)
+        check_unstored(op, storage.spec, v=v)
 
         def by_layer(name: str, x: Any) -> list[Array]:
             return self._split(call, name, x) if layer is None else [call.view(name, x)]
@@ -291,50 +393,62 @@ class PagedKVCache:
         keys, values = by_layer("k", k), [None] * len(layers) if self.latent_dim else by_layer("v", v)
         count = keys[0].shape[0] if keys[0].ndim else 0
         for rows in zip(keys, values, strict=True):
-            checked_rows(call, self._storage.spec, *rows, count)
+            checked_rows(call, storage.spec, *rows, count)
         slots = self.ledger.append(seq, layers, self.num_layers, count)
         with self._joined(op, stream):
             uploaded = call.input("slots", slots)
             for index, layer_k, layer_v in zip(layers, keys, values, strict=True):
-                self._storage.record_write(call, index, uploaded, layer_k, layer_v)
+                storage.record_write(call, index, uploaded, layer_k, layer_v)
             call.finish()
 
     def read(self, seq: int, layer: int = 0) -> tuple[HostArray, HostArray]:
-        """A sequence's K and V in one layer, `[T, kv_heads, D]`, dequantised to float32 on the host."""
-        layer = self._layer("read", layer)
+        """A sequence's K and V in one layer, `[T, kv_heads, D]`, dequantised to float32 on the host.
+
+        In a window layer, these are the last tokens, as far as their pages are still held.
+        """
+        storage, index, window = self._kv("read", layer)
         state = self.ledger.state("read", seq)
-        return self._storage.read(layer, np.array(state.pages, np.int32), state.length_in(layer))
+        if window is None:
+            return storage.read(index, np.array(state.pages, np.int32), state.length_in(int(layer)))
+        table = self.ledger.page_table("read", [seq], window)
+        return storage.read(index, table.indices, int(table.lengths[0]))
 
     def attention(self, q: Any, seqs: Any, layer: int = 0, q_lens: Any = None, **options: Any) -> Any:
-        """`paged_attention` over these sequences, causal unless told otherwise."""
+        """`paged_attention` over these sequences, within the layer's window, and causal unless told otherwise."""
         op = "attention"
-        layer = self._layer(op, layer)
-        scales = dict(zip(("k_scale", "v_scale"), self._storage.scales[layer], strict=True))
+        storage, index, window = self._kv(op, layer)
+        scales = dict(zip(("k_scale", "v_scale"), storage.scales[index], strict=True))
         own = {name: scale for name, scale in scales.items() if scale is not None}
         if str(options.get("layout", "NHD")) != "NHD" or any(options.get(name) is not None for name in own):
             raise InvalidInput(f"{op}: expected no other layout or scales than the cache's own, got {list(options)}")
         seqs = _as_list(seqs)
         states = self.ledger.states(op, seqs)
         if any(state.layer_lengths for state in states):
-            lengths = [state.length_in(layer) for state in states]
+            lengths = [state.length_in(index) for state in states]
             table = PageTable([state.pages for state in states], lengths, self.page_size)
         else:
-            table = self.ledger.page_table(op, seqs)
+            table = self.ledger.page_table(op, seqs, window)
+        if window is not None:
+            options = self._within_window(window, seqs, q_lens, options)
         device = self.device if options.get("device") is None else options["device"]
         options = {"causal": True, **options, **own, "device": device}
         with self._joined(op, options.get("stream")):
-            return cached_attention(op, q, self._storage.pages[layer], table, q_lens, options)
+            return cached_attention(op, q, storage.pages[index], table, q_lens, options)
 
     def stats(self) -> CacheStats:
         used = self.num_pages - self.free_pages
+        ledger, memory = self.ledger, self._memory
+        used_bytes = used * memory.page_bytes[None]
+        used_bytes += sum(group.allocator.used * memory.page_bytes[window] for window, group in ledger.windows.items())
+        used_bytes += 0 if ledger.recurrent is None else ledger.recurrent.allocator.used * memory.row_bytes
         return CacheStats(
             total_pages=self.num_pages,
             used_pages=used,
             free_pages=self.num_pages - used,
             cached_pages=self.ledger.cached_pages,
             num_sequences=len(self.ledger),
-            used_bytes=used * self._page_bytes,
-            total_bytes=self._total_bytes,
+            used_bytes=used_bytes,
+            total_bytes=memory.total_bytes,
             fragmentation=self.fragmentation(),
         )
 
@@ -342,7 +456,7 @@ class PagedKVCache:
     def close(self) -> None:
         """Frees every sequence and lets go of the memory, which lives on only in arrays or graphs that use it."""
         self.ledger.close()
-        self._journal.defer(self._storage.close)
+        self._journal.defer(self._memory.close)
 
     def __enter__(self) -> PagedKVCache:
         return self
@@ -374,6 +488,25 @@ class PagedKVCache:
         if (index := whole_number(op, "layer", layer)) >= self.num_layers:
             raise InvalidInput(f"{op}: expected a layer below {self.num_layers}, got {layer}")
         return index
+
+    def _kv(self, op: str, layer: int) -> tuple[Storage, int, int | None]:
+        """A `KVLayer`'s storage, its index there, and its window."""
+        if (found := self._memory.kv.get(self._layer(op, layer))) is None:
+            raise InvalidInput(f"{op}: expected a layer with keys and values, but layer {layer} is a StateLayer")
+        return found
+
+    def _within_window(self, window: int, seqs: list[int], q_lens: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """The options with the layer's window. Refuses what would need keys that are gone, or their positions."""
+        op, group = "attention", self.ledger.windows[window]
+        named = [name for name in _BY_POSITION if options.get(name) is not None]
+        if named or options.get("window_left") not in (None, window - 1):
+            raise InvalidInput(f"{op}: expected no {(named or ['other window_left'])[0]} in a window layer")
+        if not lives_on_device(q_lens):
+            queries = [1] * len(seqs) if q_lens is None else integer_array(op, "q_lens", q_lens).tolist()
+            for seq, length, count in zip(seqs, self.ledger.lengths(seqs), queries, strict=False):
+                if count and group.first_page(length - count) < group.dropped_pages(seq):
+                    raise InvalidInput(f"{op}: expected queries whose window sequence {seq} holds, but it is trimmed")
+        return {**options, "window_left": window - 1}
 
     def _split(self, call: Call, name: str, layers: Any) -> list[Array]:
         if isinstance(layers, list | tuple):

@@ -1,7 +1,7 @@
 """All or nothing: a call that raises anywhere, on Ctrl-C too, is undone from a log of what it changed."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -38,7 +38,7 @@ class Journal:
 
     def defer(self, work: Callable[[], None]) -> None:
         self.save(self, "after_commit")
-        self.after_commit = work
+        self.after_commit = work if self.after_commit is None else partial(_in_turn, self.after_commit, work)
 
     def recover(self) -> None:
         """Settles the last call. Look-ups call this too, in case a second interrupt cut it short."""
@@ -82,6 +82,11 @@ def atomic(method: Method) -> Method:
             raise
 
     return cast(Method, all_or_nothing)
+
+
+def _in_turn(first: Callable[[], None], second: Callable[[], None]) -> None:
+    first()
+    second()
 
 
 def _restore_item(mapping: dict[Any, Any], key: Any, value: Any) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -15,29 +15,20 @@ from baracuda.errors import InvalidInput, OutOfPages
 from baracuda.layouts import Generations, Int32s, PageTable, Snapshot, snapshot_table
 
 from .allocator import PageAllocator
-from .defrag import plan_moves
+from .defrag import PageMover, compact
+from .group import NOTHING, Group, Growth
 from .journal import Journal
 from .prefix import Salt, TokenChain
 from .sequence import SequenceState, joined_pages
 from .slots import Reservation, Slots, slots_at, span_positions
-
-
-class PageMover(Protocol):
-    """Moves the data of every layer, in the order of the calls.
-
-    A move in place is returned as a function, which may be called again if it raises and then carries on.
-    """
-
-    def copy_pages(self, sources: Int32s, targets: Int32s) -> None: ...
-
-    def page_swap(self, these: Int32s, those: Int32s) -> Callable[[], None]: ...
-
-    def token_move(self, sources: Int32s, targets: Int32s) -> Callable[[], None]: ...
+from .states import StateGroup
+from .window import WindowGroup
 
 
 class PageLedger:
     """The bookkeeping under a cache, its block manager and its scheduler, which validate what they pass in.
 
+    Its own pages are the main pool's, which the full and latent layers share. The other layers are in `groups`.
     Changes are logged in `journal`, so they are made from within an atomic call.
     """
 
@@ -52,7 +43,18 @@ class PageLedger:
         self._generations = Generations()
         self._ids = itertools.count()  # never reused, so that a freed sequence stays an error
         self._borrowed_tails: set[int] = set()  # sequences whose last page may be shared or indexed
-        self._last_table: tuple[object, PageTable] | None = None
+        self._last_tables: dict[int | None, tuple[object, PageTable]] = {}  # by window
+        self.groups: list[Group] = []
+        self.windows: dict[int, WindowGroup] = {}
+        self.recurrent: StateGroup | None = None
+
+    def add_window(self, window: int, num_pages: int, mover: PageMover) -> None:
+        self.windows[window] = WindowGroup(window, num_pages, self.page_size, mover, self.journal)
+        self.groups.append(self.windows[window])
+
+    def add_states(self, num_rows: int, mover: PageMover) -> None:
+        self.recurrent = StateGroup(num_rows, self.page_size, mover, self.journal)
+        self.groups.append(self.recurrent)
 
     # Look-ups
 
@@ -73,7 +75,7 @@ class PageLedger:
 
     def fragmentation(self) -> float:
         self.journal.recover()
-        return self._allocator.fragmentation()
+        return max(pool.fragmentation() for pool in (self._allocator, *(group.allocator for group in self.groups)))
 
     def sequences(self) -> list[int]:
         self.journal.recover()
@@ -127,16 +129,20 @@ class PageLedger:
         changed_at = self._generations.changed_at
         return clock == self.clock or all(seq in changed_at and changed_at[seq] <= clock for seq in seqs)
 
-    def page_table(self, op: str, seqs: list[int]) -> PageTable:
+    def page_table(self, op: str, seqs: list[int], window: int | None = None) -> PageTable:
         states = self.states(op, seqs)
         lengths = [state.length for state in states]
         # Each layer of a step gets the same object, by which attention knows that it need not plan again.
         key = (self.clock, seqs, lengths)
-        if self._last_table is None or self._last_table[0] != key:
-            snapshot = Snapshot(self._generations, seqs)
-            table = snapshot_table(joined_pages(states), np.array(lengths, np.int32), self.page_size, snapshot)
-            self._last_table = key, table
-        return self._last_table[1]
+        last = self._last_tables.get(window)
+        if last is None or last[0] != key:
+            snapshot, tokens = Snapshot(self._generations, seqs), np.array(lengths, np.int32)
+            if window is None:
+                table = snapshot_table(joined_pages(states), tokens, self.page_size, snapshot)
+            else:
+                table = self.windows[window].table(seqs, tokens, snapshot)
+            last = self._last_tables[window] = key, table
+        return last[1]
 
     def pages_for(self, tokens: Any) -> Any:
         return (tokens + (self.page_size - 1)) // self.page_size
@@ -150,8 +156,24 @@ class PageLedger:
         """The free pages that all of these tokens would take, after their hits in the prefix cache."""
         self.journal.recover()
         refs = self._allocator.refs
-        already_used = sum(refs[page] > 0 for page in self._allocator.prefixes.match(chain))
+        already_used = sum(refs[page] > 0 for page in self.match(chain))
         return ceil_div(len(chain.tokens), self.page_size) - already_used
+
+    def match(self, chain: TokenChain) -> list[int]:
+        """The main pool's pages of the longest published prefix after which every group can go on too."""
+        pages, tried = self._allocator.prefixes.match(chain), -1
+        while len(pages) != tried:
+            tried = len(pages)
+            for group in self.groups:
+                del pages[group.longest_prefix(chain, len(pages)) :]
+        return pages
+
+    def published_length(self, chain: TokenChain) -> int:
+        """How many of these tokens the main pool alone could supply."""
+        return len(self._allocator.prefixes.match(chain)) * self.page_size
+
+    def can_truncate(self, seq: int, length: int) -> bool:
+        return length >= self._states[seq].length or all(group.can_truncate(seq, length) for group in self.groups)
 
     def fewest_to_free(self, candidates: Iterable[int], pages: int) -> list[int] | None:
         """The shortest leading part of `candidates` whose end would free that many pages, if there is one."""
@@ -172,18 +194,33 @@ class PageLedger:
     def allocate(self, chain: TokenChain | None = None, salt: Salt = None) -> int:
         """A new sequence, which starts with the longest published prefix of `chain`."""
         self.check_open("allocate")
-        pages = array("i", [] if chain is None else self._allocator.prefixes.match(chain))
-        return self._add(SequenceState(pages, len(pages) * self.page_size, salt, published=len(pages)))
+        pages = array("i", [] if chain is None else self.match(chain))
+        seq = self._add(SequenceState(pages, len(pages) * self.page_size, salt, published=len(pages)))
+        for group in self.groups:
+            group.add(seq, NOTHING if chain is None else group.prefix(chain, len(pages)))
+        return seq
 
     def fork(self, seq: int) -> int:
         child = self._add(self._states[seq].copy())
+        for group in self.groups:
+            group.add(child, group.held[seq])
         self._borrowed_tails.update((seq, child))
         self._touch(seq)
         return child
 
-    def reserve(self, op: str, seqs: list[int], counts: np.ndarray, policy: str) -> tuple[Slots, PageTable]:
-        """Lengthens distinct sequences. Returns the new tokens' slots, and the table in which they were found."""
+    def reserve(
+        self, op: str, seqs: list[int], counts: np.ndarray, policy: str, drafts: np.ndarray | None = None
+    ) -> tuple[Slots, PageTable]:
+        """Lengthens distinct sequences. Returns the new tokens' slots, and the table in which they were found.
+
+        The last `drafts` of a sequence's new tokens may be cut off again, one by one.
+        """
         states, starts, new_pages = self._growth(op, seqs, counts)
+        growth = None
+        if self.groups:
+            growth = Growth(seqs, starts, counts, np.zeros_like(counts) if drafts is None else drafts)
+            for group in self.groups:
+                group.check_room(op, growth)
         tails = self._tails_written(seqs, states, counts)
         self._make_writable(op, tails, int(new_pages.sum()), policy)
         self._borrowed_tails.difference_update(seq for seq, _ in tails)
@@ -198,10 +235,19 @@ class PageLedger:
                 state.unwritten.add(start)
                 state.length = length
 
+        if growth is not None:
+            for group in self.groups:
+                for seq in group.grow(growth):
+                    self._touch(seq)
+
         snapshot = Snapshot(self._generations, seqs)
         table = snapshot_table(joined_pages(states), lengths, self.page_size, snapshot)
         positions = span_positions(starts + table.indptr[:-1] * np.int64(self.page_size), counts)
-        return Slots.of(slots_at(table.indices, positions, self.page_size), snapshot, reservation), table
+        slots = Slots.of(slots_at(table.indices, positions, self.page_size), snapshot, reservation)
+        if growth is not None:
+            slots.windows = {window: group.reserved(growth, snapshot) for window, group in self.windows.items()}
+            slots.states = None if self.recurrent is None else self.recurrent.reserved(growth, snapshot)
+        return slots, table
 
     def append(self, seq: int, layers: range, num_layers: int, count: int) -> Int32s:
         """Lengthens these equally long layers, and returns the slots that the same atomic call must write."""
@@ -232,8 +278,17 @@ class PageLedger:
         state.published = min(state.published, length // self.page_size)
         if state.layer_lengths is not None:
             state.set_layer_lengths(state.layer_lengths)
+        for group in self.groups:
+            group.truncate(seq, length)
         self._borrowed_tails.add(seq)
         self._touch(seq)
+
+    def trim(self, seqs: list[int]) -> None:
+        """Gives back what the groups hold that no later token needs. Freed sequences are skipped."""
+        for group in self.groups:
+            for seq in seqs:
+                if seq in self._states and group.trim(seq, self._states[seq].length):
+                    self._touch(seq)
 
     def keep(self, seq: int, start: int, positions: np.ndarray) -> None:
         """From `start` on, keeps the tokens at these rising positions, and closes the gaps."""
@@ -255,6 +310,8 @@ class PageLedger:
     def free(self, seq: int) -> None:
         self._save_entry(seq)
         self._allocator.release(self._states[seq].pages)
+        for group in self.groups:
+            group.free(seq)
         del self._states[seq], self._generations.changed_at[seq]
         self._borrowed_tails.discard(seq)
         self._generations.clock += 1
@@ -262,8 +319,11 @@ class PageLedger:
     def clear(self) -> None:
         for seq in self.sequences():
             self.free(seq)
-        self._save_prefixes()
+        self.journal.rebuild_on_undo(self._rebuild)
+        self.journal.save(self._allocator, "prefixes")
         self._allocator.drop_prefixes()
+        for group in self.groups:
+            group.drop_prefixes()
 
     def close(self) -> None:
         self.clear()
@@ -282,28 +342,33 @@ class PageLedger:
                 if prefixes.accepts(key, page):
                     self.journal.on_undo(prefixes.forget, page)
                     prefixes.add(key, page)
+            for group in self.groups:
+                group.publish(seq, chain, range(state.published, complete))
             state.published = complete
         return state.published * self.page_size
 
     def withdraw(self, chain: TokenChain) -> None:
         """Takes every page of these tokens out of the prefix cache. Sequences that hold one keep it."""
         self.journal.rebuild_on_undo(self._rebuild)
-        self._allocator.withdraw(map(chain.key, range(chain.reusable_pages())))
+        keys = [chain.key(index) for index in range(chain.reusable_pages())]
+        self._allocator.withdraw(keys)
+        for group in self.groups:
+            group.withdraw(keys)
 
     def defragment(self, max_pages: int | None) -> int:
-        """Moves used pages into the holes below, and returns how many."""
-        moves = plan_moves(self._allocator.used_mask(), self._allocator.prefixes.idle, max_pages)
-        sources, targets, copies = moves.sources, moves.targets, moves.copies
-        if not len(sources):
-            return 0
-        if copies:  # first, so that the host renumbers while the device copies
-            self._mover.copy_pages(sources[:copies], targets[:copies])
-        if copies < len(sources):
-            self.journal.defer(self._mover.page_swap(sources[copies:], targets[copies:]))
-        self._save_prefixes()
-        self._allocator.exchange(sources, targets)
-        new_id = np.arange(self.num_pages, dtype=np.int32)
-        new_id[sources] = targets
+        """In each pool, moves used pages into the holes below. Returns how many."""
+        self.journal.rebuild_on_undo(self._rebuild)
+        total, new_id = compact(self._allocator, self._mover, self.journal, max_pages)
+        if total:
+            self._renumber(new_id)
+        for group in self.groups:
+            moved, seqs = group.defragment(None if max_pages is None else max_pages - total)
+            total += moved
+            for seq in seqs:
+                self._touch(seq)
+        return total
+
+    def _renumber(self, new_id: Int32s) -> None:
         renumbered = array("i", new_id.take(joined_pages(self._states.values())).tobytes())
         end = 0
         for seq, state in self._states.items():
@@ -312,7 +377,6 @@ class PageLedger:
                 self.journal.save(state, "pages")
                 state.pages = pages
                 self._touch(seq)
-        return len(sources)
 
     def _add(self, state: SequenceState) -> int:
         seq = next(self._ids)
@@ -390,10 +454,6 @@ class PageLedger:
         self.journal.save_item(self._states, seq)
         self.journal.save_item(self._generations.changed_at, seq)
 
-    def _save_prefixes(self) -> None:
-        self.journal.rebuild_on_undo(self._rebuild)
-        self.journal.save(self._allocator, "prefixes")
-
     def _edit(self, seq: int) -> SequenceState:
         """The sequence's state, with all but `unwritten` saved."""
         state = self._states[seq]
@@ -421,4 +481,4 @@ class PageLedger:
         self._states = dict(sorted(self._states.items()))
         self._allocator.rebuild(joined_pages(self._states.values()))
         self._borrowed_tails = set(self._states)
-        self._last_table = None
+        self._last_tables = {}

@@ -70,6 +70,9 @@ class PrefixIndex:
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
 
+    def page(self, key: bytes) -> int:
+        return self._page_of[key]
+
     def accepts(self, key: bytes, page: int) -> bool:
         return key not in self._page_of and page not in self._key_of
 

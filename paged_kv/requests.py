@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from baracuda.layouts import Int32s, PageTable
 
 from .prefix import Salt, TokenChain
-from .slots import Slots
+from .slots import Slots, StateRows, WindowPages
 
 
 class Request:
@@ -31,6 +31,7 @@ class Request:
         self.rank = rank  # the lowest is served first
         self.num_computed = 0
         self.reused_pages = False  # whether any of its starts took pages from the prefix cache
+        self.stops: tuple[int, ...] = ()  # lengths at which a chunk must end, so that the state there can be reused
 
     @property
     def tokens(self) -> list[int]:
@@ -63,6 +64,16 @@ class Step:
     sample_ids: list[Hashable]  # the requests that reach their last known token, and so get a new one
     sample_rows: Int32s  # the rows of `tokens` whose logits they sample from
     preempted: list[Hashable]  # sent back to wait, to free pages for this step
+    num_drafts: Int32s | None = None  # for each of `sample_ids`, the drafts that follow its row; None if none has any
+
+    @property
+    def windows(self) -> Mapping[int, WindowPages]:
+        """The table and slots of the layers of each window."""
+        return self.slots.windows
+
+    @property
+    def states(self) -> StateRows | None:
+        return self.slots.states
 
     def __len__(self) -> int:
         return len(self.request_ids)

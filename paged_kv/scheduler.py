@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,13 +15,15 @@ import numpy as np
 
 from baracuda.arithmetic import ceil_div
 from baracuda.errors import InvalidInput
-from baracuda.layouts import INT32_MAX, whole_number
+from baracuda.layouts import INT32_MAX, integer_array, whole_number
 
+from .budget import chunk_lengths, draft_lengths, groups_have_room
 from .cache import PagedKVCache
 from .journal import atomic
 from .manager import BlockManager, checked_priority
 from .prefix import Salt, TokenChain, token_array
 from .requests import Request, SchedulerCounts, Step
+from .sharing import Leader, find_leader
 from .slots import span_positions
 from .waiting import WaitingQueue
 
@@ -39,9 +42,9 @@ class _OpenStep:
 
     @cached_property
     def sampling(self) -> dict[Request, tuple[int, int]]:
-        """For each request that samples: the row of its last token, and its length in this step."""
-        lengths = itertools.compress(self.step.table.lengths.tolist(), self.samples)
-        places = zip(self.step.sample_rows.tolist(), lengths, strict=True)
+        """For each request that samples: the row of its last known token, and its length up to there."""
+        rows = self.step.sample_rows
+        places = zip(rows.tolist(), (self.step.positions[rows] + 1).tolist(), strict=True)
         return dict(zip(itertools.compress(self.batch, self.samples), places, strict=True))
 
 
@@ -77,6 +80,8 @@ class ContinuousBatchScheduler:
         self._ledger, self._journal = self.cache.ledger, self.cache.ledger.journal
         self._requests: dict[Hashable, Request] = {}
         self._open: _OpenStep | None = None
+        self._drafts: dict[Request, array[int]] = {}  # proposed since the last commit
+        self._followers: dict[Request, Leader] = {}  # running, but waiting for pages that another is computing
         self._preempted: list[Hashable] = []  # since the last step was handed out
         self._arrivals = itertools.count()
         self._totals = dict.fromkeys(("completed", "cancelled", "preemptions", "steps", "cached_tokens"), 0)
@@ -136,32 +141,50 @@ class ContinuousBatchScheduler:
         return self.schedule()
 
     @atomic
-    def commit(self, step: Step, tokens: Any = None) -> list[Hashable]:
+    def propose(self, request_id: Hashable, tokens: Any) -> None:
+        """Offers drafts of the tokens that follow a request's last. They hold until the next commit.
+
+        A step in which the request decodes takes as many as fit its budget and the free pages.
+        """
+        request, drafts = self._request("propose", request_id), token_array("propose", tokens)
+        self._journal.save_item(self._drafts, request)
+        self._drafts[request] = drafts
+
+    @atomic
+    def commit(self, step: Step, tokens: Any = None, counts: Any = None) -> list[Hashable]:
         """Records that a step has run, and extends each of its `sample_ids` by its token, if these are given.
 
-        Returns the requests that have thereby reached their limit, which are now completed.
+        With `counts`, each has that many of `tokens`: the drafts that it accepts, and one more. Other drafts are
+        rolled back. Returns the requests that have thereby reached their limit, which are now completed.
         """
         opened = self._close_step("commit", step)
         sampled = None if tokens is None else token_array("commit", tokens)
-        if sampled is not None and len(sampled) != (expected := sum(opened.samples)):
+        if counts is not None:
+            counts = _checked_counts(step, counts, 0 if sampled is None else len(sampled))
+        elif sampled is not None and len(sampled) != (expected := sum(opened.samples)):
             raise InvalidInput(f"commit: expected a token for each of {expected} sample_ids, got {len(sampled)}")
         batch, lengths = opened.batch, step.table.lengths.tolist()
         progress = [request.num_computed for request in batch], [len(request.token_ids) for request in batch]
         self._journal.on_undo(_restore_progress, batch, *progress)
         self._ledger.mark_written(opened.seqs)
+        if step.num_drafts is not None:
+            sampled = self._accept_drafts(opened, lengths, sampled, counts)
+        if self._drafts:
+            self._journal.save(self, "_drafts")
+            self._drafts = {}
         new_tokens, page_size, finished = iter(sampled or ()), self.cache.page_size, []
         for request, seq, length, samples in zip(batch, opened.seqs, lengths, opened.samples, strict=True):
             token = next(new_tokens, None) if samples else None
             if request.seq != seq:  # it has ended since
                 continue
-            filled_a_page = length // page_size > request.num_computed // page_size
+            if length // page_size > request.num_computed // page_size and self._prefix_caching:
+                self._publish(request)
             request.num_computed = length
-            if filled_a_page and self._prefix_caching and seq in self._ledger:
-                self._ledger.publish(seq, request.chain)
             if token is not None and len(request.token_ids) == length:  # else `extend` has filled the token's place
                 request.token_ids.append(token)
                 if length + 1 >= request.max_length:
                     finished.append(request)
+        self._ledger.trim(opened.seqs)
         for request in finished:
             self._end(request, "completed")
         return [request.id for request in finished]
@@ -170,8 +193,7 @@ class ContinuousBatchScheduler:
     def rollback(self, step: Step) -> None:
         """Takes back a step that did not run, or failed. Its tokens will be scheduled again."""
         for request in self._close_step("rollback", step).batch:
-            if request.seq in self._ledger:
-                self._ledger.truncate(request.seq, request.num_computed)
+            self._cut(request.seq, request.num_computed)
 
     @atomic
     def extend(self, request_id: Hashable, tokens: Any) -> bool:
@@ -261,6 +283,38 @@ class ContinuousBatchScheduler:
         self._open = None
         return opened
 
+    def _accept_drafts(
+        self, opened: _OpenStep, lengths: list[int], tokens: array[int] | None, counts: list[int] | None
+    ) -> array[int] | None:
+        """Cuts the sequences and their `lengths` to the accepted drafts. Returns each request's last token."""
+        assert opened.step.num_drafts is not None
+        drafts, end, last = opened.step.num_drafts.tolist(), 0, array("i")
+        indices = itertools.compress(itertools.count(), opened.samples)
+        for index, drafted, count in zip(indices, drafts, counts or [1] * len(drafts), strict=True):
+            request, seq, end = opened.batch[index], opened.seqs[index], end + count
+            lengths[index] -= drafted
+            if tokens is not None:
+                last.append(tokens[end - 1])
+                if request.seq == seq and len(request.token_ids) == lengths[index]:  # not ended or extended since
+                    request.token_ids.extend(tokens[end - count : end - 1])
+                    lengths[index] += count - 1
+            self._cut(seq, lengths[index])
+        return None if tokens is None else last
+
+    def _cut(self, seq: int, length: int) -> None:
+        """If someone else has trimmed the sequence, it is emptied, and so counts as pre-empted."""
+        if seq in self._ledger:
+            self._ledger.truncate(seq, length if self._ledger.can_truncate(seq, length) else 0)
+
+    def _publish(self, request: Request) -> None:
+        if request.seq not in self._ledger:
+            return
+        self._ledger.publish(request.seq, request.chain)
+        # A reply keeps only its latest state, or it would soon push every prompt's out of the pool.
+        pages = request.num_computed // self.cache.page_size
+        if self._ledger.recurrent is not None and pages * self.cache.page_size > request.prompt_length:
+            self._ledger.recurrent.withdraw([request.chain.key(pages - 1)])
+
     def _replace_newest(self, requests: list[Request], tokens: Iterable[int]) -> None:
         opened = self._open
         for request, token in zip(requests, tokens, strict=True):
@@ -286,7 +340,34 @@ class ContinuousBatchScheduler:
         request.reused_pages |= request.cached_tokens > 0
         request.state = "running"
         self._count("cached_tokens", request.cached_tokens)
-        bisect.insort(self._running, request, key=_RANK)
+        ahead = bisect.bisect(self._running, request.rank, key=_RANK)
+        self._running.insert(ahead, request)
+        if self._prefix_caching:
+            self._plan_reuse(request, ahead)
+
+    def _plan_reuse(self, request: Request, ahead: int) -> None:
+        """Lets it wait for pages that a request ahead is about to compute, and marks the states worth keeping."""
+        page_size, chain = self.cache.page_size, request.chain
+        leader = find_leader(request, self._running[:ahead], page_size)
+        if leader is not None:
+            self._journal.save_item(self._followers, request)
+            self._followers[request] = leader
+        if self._ledger.recurrent is not None:
+            # Where it leaves an earlier prompt, and where the same prompt would resume.
+            self._journal.save(request, "stops")
+            request.stops = self._ledger.published_length(chain), chain.reusable_pages() * page_size
+            if leader is not None and leader.length not in leader.request.stops:
+                self._journal.save(leader.request, "stops")
+                leader.request.stops += (leader.length,)
+
+    def _restart_followers(self) -> None:
+        """Those whose wait is over start again, now with the pages that they waited for."""
+        for request in sorted(self._followers, key=_RANK):
+            leader, length = self._followers[request]
+            if leader.state != "running" or leader.num_computed >= length:
+                self._count("cached_tokens", -request.cached_tokens)
+                self._stop(request, "waiting")
+                self._start(request)
 
     def _stop(self, request: Request, state: Any) -> None:
         self._journal.rebuild_on_undo(self._rebuild)
@@ -295,6 +376,12 @@ class ContinuousBatchScheduler:
             del self._running[bisect.bisect_left(self._running, request.rank, key=_RANK)]
             if request.seq in self._ledger:
                 self.manager.free(request.seq)
+        if request in self._followers:
+            self._journal.save_item(self._followers, request)
+            del self._followers[request]
+        if request in self._drafts:
+            self._journal.save_item(self._drafts, request)
+            del self._drafts[request]
         request.state, request.seq = state, -1
 
     def _end(self, request: Request, state: str) -> None:
@@ -329,6 +416,10 @@ class ContinuousBatchScheduler:
     def _choose_batch(self) -> list[int]:
         """Pre-empts and admits, and returns the backlog of each request that then runs."""
         self._requeue_lost()
+        if self._followers:
+            self._restart_followers()
+        while not groups_have_room(self._ledger, self._running):
+            self._preempt(self._running[-1])
         backlogs = _backlogs(self._running)
         # A cheap bound spares most steps the exact count of pages.
         if self._ledger.free_pages < sum(backlogs) // self.cache.page_size + 2 * len(backlogs):
@@ -336,7 +427,22 @@ class ContinuousBatchScheduler:
             while spare < 0:
                 spare += self._preempt_last()
             del backlogs[len(self._running) :]
-        return _backlogs(self._running) if self._admit(backlogs) else backlogs
+        if self._followers:
+            backlogs = self._ready_tokens()
+        return self._ready_tokens() if self._admit(backlogs) else backlogs
+
+    def _ready_tokens(self) -> list[int]:
+        """The backlogs, in which a follower has nothing to compute yet."""
+        backlogs = _backlogs(self._running)
+        for request in self._followers:
+            backlogs[bisect.bisect_left(self._running, request.rank, key=_RANK)] = 0
+        return backlogs
+
+    def _groups_have_room_for(self, request: Request) -> bool:
+        if not self._ledger.groups:
+            return True
+        reused = len(self._ledger.match(request.chain)) if self._prefix_caching else 0
+        return groups_have_room(self._ledger, self._running, request, reused)
 
     def _requeue_lost(self) -> None:
         """Sequences that someone else has freed or cut, by `cache.clear()` for one, count as pre-empted."""
@@ -374,14 +480,20 @@ class ContinuousBatchScheduler:
         pages_behind, spare = sum(map(self._pages_of, running[ahead:])), self._spare_pages()
         while (request := self._waiting.first()) is not None:
             while ahead < len(running) and running[ahead].rank < request.rank:
-                tokens_ahead += len(running[ahead].token_ids) - running[ahead].num_computed
+                if running[ahead] not in self._followers:
+                    tokens_ahead += len(running[ahead].token_ids) - running[ahead].num_computed
                 pages_behind -= self._pages_of(running[ahead])
                 ahead += 1
             if ahead >= self.max_running or tokens_ahead >= self.max_step_tokens:
                 break
             needed = self._ledger.pages_to_start(request.chain) if self._prefix_caching else self._pages_of(request)
             wanted = needed + (self.manager.reserved_pages if ahead else 0)  # the first in line may use the whole pool
-            if wanted <= spare and len(running) < self.max_running:
+            if wanted <= spare + pages_behind and not self._groups_have_room_for(request):
+                if ahead == len(running):
+                    break
+                pages_behind -= self._pages_of(running[-1])
+                spare += self._preempt_last()
+            elif wanted <= spare and len(running) < self.max_running:
                 self._start(request)
                 spare -= needed
                 pages_behind += self._pages_of(request)  # until the next candidate passes it
@@ -402,19 +514,24 @@ class ContinuousBatchScheduler:
     def _reserve_step(self, backlogs: list[int]) -> Step:
         batch = list(itertools.compress(self._running, backlogs))
         wanted = np.fromiter(filter(None, backlogs), np.int32, len(batch))
-        # One token each, so that no decode waits for a prefill; the rest of the budget goes to those ahead.
-        granted = np.minimum((wanted - 1).cumsum(), self.max_step_tokens - len(batch))
-        q_lens = (granted + 1).astype(np.int32)
-        q_lens[1:] -= granted[:-1]
         seqs = [request.seq for request in batch]
-        slots, table = self._ledger.reserve("schedule", seqs, q_lens, self.manager.policy)
+        q_lens = chunk_lengths(self._ledger, batch, wanted, self.max_step_tokens)
+        samples, drafts = q_lens == wanted, None
+        if self._drafts:
+            proposed = [len(self._drafts.get(request, ())) for request in batch]
+            drafts = draft_lengths(self._ledger, batch, q_lens, proposed, self.max_step_tokens, self._spare_pages())
+        if drafts is not None:
+            q_lens = q_lens + drafts
+        slots, table = self._ledger.reserve("schedule", seqs, q_lens, self.manager.policy, drafts)
         ends = q_lens.cumsum(dtype=np.int32)
         tokens = np.array([request.token_ids[request.num_computed] for request in batch], np.int32).repeat(q_lens)
         for index in (q_lens > 1).nonzero()[0]:
             request, count = batch[index], int(q_lens[index])
             chunk = request.token_ids[request.num_computed : request.num_computed + count]
+            if len(chunk) < count:
+                chunk += self._drafts[request][: count - len(chunk)]
             tokens[ends[index] - count : ends[index]] = chunk
-        starts, samples = table.lengths - q_lens, q_lens == wanted
+        starts = table.lengths - q_lens
         ids, sampled = [request.id for request in batch], samples.tolist()
         step = Step(
             request_ids=ids,
@@ -426,8 +543,9 @@ class ContinuousBatchScheduler:
             slots=slots,
             table=table,
             sample_ids=list(itertools.compress(ids, sampled)),
-            sample_rows=ends[samples] - 1,
+            sample_rows=(ends if drafts is None else ends - drafts)[samples] - 1,
             preempted=self._preempted,
+            num_drafts=None if drafts is None else drafts[samples],
         )
         self._journal.save(self, "_preempted", "_open")
         self._preempted = []
@@ -435,6 +553,19 @@ class ContinuousBatchScheduler:
             self._open = _OpenStep(step, batch, seqs, sampled, self._ledger.clock)
             self._count("steps")
         return step
+
+
+def _checked_counts(step: Step, given: Any, num_tokens: int) -> list[int]:
+    counts = integer_array("commit", "counts", given)
+    most = np.ones(len(step.sample_ids), np.int32) if step.num_drafts is None else step.num_drafts + 1
+    if len(counts) != len(most) or (counts < 1).any() or (counts > most).any():
+        raise InvalidInput(
+            f"commit: expected counts from 1 up to {np.array2string(most, threshold=16)}, "
+            f"got {np.array2string(counts, threshold=16)}"
+        )
+    if counts.sum() != num_tokens:
+        raise InvalidInput(f"commit: expected {counts.sum()} tokens, as the counts say, got {num_tokens}")
+    return list(counts.tolist())
 
 
 def _backlogs(requests: list[Request]) -> list[int]:

@@ -2,14 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from baracuda.layouts import Int32s, Snapshot
+from baracuda.arithmetic import ceil_div
+from baracuda.layouts import Int32s, PageTable, Snapshot
 
 from .sequence import SequenceState
+
+
+class WindowPages(NamedTuple):
+    """A step's table and slots in the layers of one window. The table's lengths count from its own first pages."""
+
+    table: PageTable
+    slots: Int32s
+
+
+@dataclass(frozen=True, eq=False)
+class StateRows:
+    """The rows of the recurrent layers' pools that a step reads and writes. They are -1 for a sequence of no tokens."""
+
+    sources: Int32s  # [seqs] the state before the step, which must stay as it is
+    has_state: np.ndarray  # [seqs] False where a sequence starts from zeros
+    targets: Int32s  # [seqs] for the state after the step
+    token_rows: Int32s  # [tokens] for the state after each token; -1 where none is kept
+    snapshot: Snapshot = field(repr=False)
+
+
+NO_WINDOWS: Mapping[int, WindowPages] = MappingProxyType({})
 
 
 @dataclass
@@ -19,7 +43,7 @@ class Reservation:
     states: list[SequenceState]
     starts: list[int]  # -1 where a sequence did not grow
     layers_written: set[int] = field(default_factory=set)
-    uploaded: Any = None
+    uploaded: dict[int | None, Any] = field(default_factory=dict)  # the slots on the device, by window
 
 
 class Slots(np.ndarray):
@@ -30,6 +54,8 @@ class Slots(np.ndarray):
 
     snapshot: Snapshot | None = None
     reservation: Reservation | None = None
+    windows: Mapping[int, WindowPages] = NO_WINDOWS
+    states: StateRows | None = None
 
     @classmethod
     def of(cls, values: Int32s, snapshot: Snapshot, reservation: Reservation | None = None) -> Slots:
@@ -57,6 +83,21 @@ def span_positions(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     shifts: np.ndarray = (starts + counts - counts.cumsum(dtype=np.int64)).repeat(counts)
     shifts += np.arange(len(shifts))
     return shifts
+
+
+def share_out(wanted: np.ndarray, budget: int) -> np.ndarray:
+    """What each gets of a budget, when the first are served first."""
+    granted: np.ndarray = np.minimum(wanted.cumsum(), max(budget, 0))
+    granted[1:] -= granted[:-1].copy()
+    return granted
+
+
+def tokens_that_fit(lengths: np.ndarray, wanted: np.ndarray, pages: int, page_size: int) -> np.ndarray:
+    """How many of the wanted tokens each sequence can add, with that many more pages among them."""
+    held = ceil_div(lengths, page_size)
+    held = held + share_out(ceil_div(lengths + wanted, page_size) - held, pages)
+    fitting: np.ndarray = np.minimum(wanted, held * page_size - lengths)
+    return fitting
 
 
 def slots_at(pages: Any, positions: np.ndarray, page_size: int) -> Int32s:

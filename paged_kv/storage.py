@@ -1,9 +1,10 @@
-"""A cache's device memory. A bank is one layer's K, or its V; as many as can share an allocation, and so a launch."""
+"""Pools on the device. A bank is one layer's K, V or state; as many as can share an allocation, and so a launch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -22,6 +23,8 @@ from baracuda.ops.kv.kernels import move_kernel, word_bytes_for
 from baracuda.ops.kv.move import record_moves
 from baracuda.ops.kv.spec import PoolSpec, check_divisors, check_unstored
 from baracuda.ops.plan import Plan, PlanInfo
+
+from .layers import StateLayer
 
 FP8 = (dtypes.E4M3, dtypes.E5M2)
 _BANK_ALIGNMENT = 256
@@ -52,23 +55,20 @@ class Storage(Plan):
         divisors = _fp8_scales(op, spec, num_layers, k_scale=k_scale, v_scale=v_scale)
         _check_binding_limit(op, self.device, spec)
         shape = (spec.num_pages, spec.page_size, spec.num_kv_heads, spec.head_dim)
-        pools = self._allocate(sides * num_layers, shape, spec.kv_dtype)
+        pools = _allocate(self.device, sides * num_layers, shape, spec.kv_dtype)
         self.pages = [(k, v[..., :latent_dim]) for k, v in _by_layer(pools, sides)]
         self.scales: list[tuple[Any, Any]] = [(None, None)] * num_layers
         if spec.kv_dtype == dtypes.I8:
-            scale_pools = self._allocate(sides * num_layers, shape[:-1], dtypes.BF16)
+            scale_pools = _allocate(self.device, sides * num_layers, shape[:-1], dtypes.BF16)
             self.scales = _by_layer(scale_pools, sides)
             pools += scale_pools
         elif divisors is not None:
-            (pool,) = self._allocate(sides * num_layers, (spec.num_kv_heads,), dtypes.F32)
+            (pool,) = _allocate(self.device, sides * num_layers, (spec.num_kv_heads,), dtypes.F32)
             pool.set(divisors[:, :sides].reshape(pool.shape))
             self.scales = _by_layer([pool], sides)
         self._slots_in_use: Any = None
-        self._page_rows, self._token_rows = ([_rows(pool, paged) for pool in pools] for paged in (True, False))
-        if self.device.backend != "cpu":  # so that no fork or roll-back waits for a compiler
-            widths = [rows.shape[2] * rows.dtype.itemsize for rows in (*self._page_rows, *self._token_rows)]
-            compile_all(self.device, {move_kernel(word_bytes_for(width)) for width in widths})
-        self.device.synchronize()  # the first write may come on any stream
+        self.page_rows, self.token_rows = ([_rows(pool, paged) for pool in pools] for paged in (True, False))
+        _make_ready(self.device, [*self.page_rows, *self.token_rows])
 
     @property
     def info(self) -> PlanInfo:
@@ -94,19 +94,9 @@ class Storage(Plan):
             rows = [x * scale[..., None] for x, scale in zip(rows, scales, strict=True)]
         return rows[0], rows[-1][..., : self.pages[layer][1].shape[-1]]
 
-    def copy_pages(self, sources: Int32s, targets: Int32s) -> None:
-        _copy_rows(self._page_rows, sources, self._page_rows, targets)
-
-    def page_swap(self, these: Int32s, those: Int32s) -> Callable[[], None]:
-        pairs = np.stack([these, those], axis=1)
-        return _StagedMove(self._page_rows, pairs.ravel(), pairs[:, ::-1].ravel())
-
-    def token_move(self, sources: Int32s, targets: Int32s) -> Callable[[], None]:
-        return _StagedMove(self._token_rows, sources, targets)
-
     def close(self) -> None:
         super().close()
-        self._page_rows, self._token_rows, self.pages, self.scales, self._slots_in_use = [], [], [], [], None
+        self.page_rows, self.token_rows, self.pages, self.scales, self._slots_in_use = [], [], [], [], None
 
     def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:
         k, v, slots, layer = inputs
@@ -123,15 +113,53 @@ class Storage(Plan):
         _copy_rows(sources, pages, targets, np.arange(len(pages), dtype=np.int32))
         return [copy.numpy() for copy in copies]
 
-    def _allocate(self, num_banks: int, shape: tuple[int, ...], dtype: DType) -> list[Array]:
-        """Arrays of `[banks, *shape]`, each within one binding."""
-        stride = _bank_stride(shape, dtype)
-        together = max(self.device.limits.binding_bytes // (stride * dtype.itemsize), 1)
-        counts = [min(together, num_banks - first) for first in range(0, num_banks, together)]
-        return [
-            self.device.zeros(count * stride, dtype).strided((count, *shape), (stride, *packed_strides(shape)))
-            for count in counts
-        ]
+
+class StateStorage:
+    """The recurrent layers' pools, `[rows, *shape]`. A row moves as a page does."""
+
+    def __init__(self, op: str, device: Device, num_rows: int, layers: dict[int, StateLayer]) -> None:
+        self.page_rows: list[Array] = []
+        self.token_rows: list[Array] = []
+        banks = {}
+        for (shape, dtype), count in Counter(array for layer in layers.values() for array in layer.arrays).items():
+            width = math.prod(shape)
+            if num_rows > (fitting := rows_that_fit(device, width * dtype.itemsize)):
+                raise Unsupported(
+                    f"{op}: {num_rows} states of shape {shape} are beyond the binding limit of {device.name}, "
+                    f"{device.limits.binding_bytes} bytes; state_rows={fitting} is the largest that fits"
+                )
+            pools = _allocate(device, count, (num_rows, *shape), dtype)
+            banks[shape, dtype] = iter([pool[index] for pool in pools for index in range(len(pool))])
+            self.page_rows += [_rows(pool, True) for pool in pools]
+        self.pools = {index: tuple(next(banks[array]) for array in layer.arrays) for index, layer in layers.items()}
+        if layers:
+            _make_ready(device, self.page_rows)
+
+    def close(self) -> None:
+        self.page_rows, self.pools = [], {}
+
+
+class Mover:
+    """The `PageMover` of the storages that share one pool's page ids. There may be none."""
+
+    def __init__(self, storages: Sequence[Storage | StateStorage]) -> None:
+        self._storages = storages
+
+    def copy_pages(self, sources: Int32s, targets: Int32s) -> None:
+        if pools := self._page_rows():
+            _copy_rows(pools, sources, pools, targets)
+
+    def page_swap(self, these: Int32s, those: Int32s) -> Callable[[], None]:
+        if not (pools := self._page_rows()):
+            return lambda: None
+        pairs = np.stack([these, those], axis=1)
+        return _StagedMove(pools, pairs.ravel(), pairs[:, ::-1].ravel())
+
+    def token_move(self, sources: Int32s, targets: Int32s) -> Callable[[], None]:
+        return _StagedMove([rows for storage in self._storages for rows in storage.token_rows], sources, targets)
+
+    def _page_rows(self) -> list[Array]:
+        return [rows for storage in self._storages for rows in storage.page_rows]
 
 
 class _StagedMove:
@@ -164,6 +192,29 @@ class _StagedMove:
             self._copies_done += 1
 
 
+def rows_that_fit(device: Device, row_bytes: int) -> int:
+    """In one binding."""
+    limit = device.limits.binding_bytes
+    return (limit - limit % _BANK_ALIGNMENT) // row_bytes
+
+
+def _allocate(device: Device, num_banks: int, shape: tuple[int, ...], dtype: DType) -> list[Array]:
+    """Arrays of `[banks, *shape]`, each within one binding."""
+    stride = _bank_stride(shape, dtype)
+    together = max(device.limits.binding_bytes // (stride * dtype.itemsize), 1)
+    counts = [min(together, num_banks - first) for first in range(0, num_banks, together)]
+    return [
+        device.zeros(count * stride, dtype).strided((count, *shape), (stride, *packed_strides(shape)))
+        for count in counts
+    ]
+
+
+def _make_ready(device: Device, pools: list[Array]) -> None:
+    if device.backend != "cpu":  # so that no fork or roll-back waits for a compiler
+        compile_all(device, {move_kernel(word_bytes_for(rows.shape[2] * rows.dtype.itemsize)) for rows in pools})
+    device.synchronize()  # the first write may come on any stream
+
+
 def _copy_rows(from_pools: list[Array], sources: Int32s, to_pools: list[Array], targets: Int32s) -> None:
     call = Call("PagedKVCache", from_pools[0].device, None)
     record_moves(call, zip(from_pools, to_pools, strict=True), sources, targets)
@@ -189,7 +240,7 @@ def _rows(pool: Array, paged: bool) -> Array:
 def _check_binding_limit(op: str, device: Device, spec: PoolSpec) -> None:
     limit = device.limits.binding_bytes
     one_page = spec.page_size * spec.num_kv_heads * spec.head_dim * spec.kv_dtype.itemsize
-    fitting = (limit - limit % _BANK_ALIGNMENT) // one_page
+    fitting = rows_that_fit(device, one_page)
     if spec.num_pages > fitting:
         raise Unsupported(
             f"{op}: one layer's K takes {spec.num_pages * one_page} bytes, beyond the binding limit of "

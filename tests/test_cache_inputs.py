@@ -38,7 +38,7 @@ def calls(model):
         }
     valid = dict(seq=seq, seqs=[seq], counts=[1], position=0, length=1, start=0, indices=[0], tokens=[1], layer=0)
     valid |= dict(slots=[0], k=k[0], v=k[0], q=k[0], num_tokens=1, priority=0, prompt=[1], step=step, max_tokens=1)
-    valid |= dict(request_id="r", request_ids=["r"], request=request)
+    valid |= dict(request_id="r", request_ids=["r"], request=request, q_lens=[1], rows=None)
     found = {function.__name__: (function, arguments) for function, arguments in made.items()}
     for owner in owners:
         for name, _ in inspect.getmembers(type(owner), inspect.isfunction):

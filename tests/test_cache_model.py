@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import toy_hybrid as toy
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -187,5 +188,119 @@ class CacheMachine(RuleBasedStateMachine):
                 assert self.cache.page_ids(seq)[: len(pages)] == pages.tolist()
 
 
+class KindsMachine(RuleBasedStateMachine):
+    """Full, window, latent and state layers in one cache. Each step checks all that it reads."""
+
+    @initialize(window_pages=st.sampled_from([6, 16]), state_rows=st.sampled_from([4, 12]))
+    def create(self, window_pages, state_rows):
+        self.cache = toy.make_cache(page_size=PAGE_SIZE, window_pages=window_pages, state_rows=state_rows)
+        self.tokens = {}
+        self.ends = {}  # the lengths at which each sequence has a state
+
+    def pick(self, number):
+        return list(self.tokens)[number % len(self.tokens)]
+
+    def tables(self, seqs):
+        return [self.cache.page_table(seqs, window=window) for window in (None, 6, 1)]
+
+    def layout(self):
+        return self.cache.stats(), [table.indices.tolist() for table in self.tables(list(self.tokens))]
+
+    @rule(ones=st.integers(0, 3), rest=token_lists, keep=st.booleans())
+    def start_with_prefix(self, ones, rest, keep):
+        """It stops at the end of a page, where its state can be reused."""
+        prompt = [1] * (PAGE_SIZE * ones) + rest
+        seq = self.cache.allocate(tokens=prompt)
+        reused = self.cache.length(seq)
+        self.tokens[seq], self.ends[seq] = prompt[:reused], [reused]
+        for end in PAGE_SIZE * ones, len(prompt):
+            if chunk := prompt[len(self.tokens[seq]) : end]:
+                self.step([(-1, chunk)], in_place=True)
+                self.publish(-1)
+        if not keep:
+            self.free(-1)
+
+    @has_sequences
+    @rule(growth=st.lists(st.tuples(picks, token_lists.filter(len)), min_size=1, max_size=3), in_place=st.booleans())
+    def step(self, growth, in_place):
+        growth, before = {self.pick(number): tokens for number, tokens in growth}, self.layout()
+        packed = [token for tokens in growth.values() for token in tokens]
+        try:
+            step = self.cache.reserve_step(list(growth), list(map(len, growth.values())), packed)
+        except bc.OutOfPages:
+            assert self.layout() == before
+            return
+        toy.run(self.cache, step, [self.tokens[seq] for seq in growth], in_place)
+        self.cache.mark_written(step.seqs)
+        for seq, tokens in growth.items():
+            self.tokens[seq] = self.tokens[seq] + tokens
+            self.ends[seq] = [*self.ends[seq], len(self.tokens[seq])]
+
+    @has_sequences
+    @rule(number=picks)
+    def trim(self, number):
+        seq = self.pick(number)
+        self.cache.trim(seq)
+        self.ends[seq] = self.ends[seq][-1:]
+        assert len(self.cache.read(seq, toy.WINDOW)[0]) < 6 - 1 + PAGE_SIZE
+
+    @has_sequences
+    @rule(number=picks)
+    def publish(self, number):
+        self.cache.publish(self.pick(number), self.tokens[self.pick(number)])
+
+    @has_sequences
+    @rule(number=picks)
+    def fork(self, number):
+        seq, used = self.pick(number), self.cache.stats().used_bytes
+        child = self.cache.fork(seq)
+        self.tokens[child], self.ends[child] = self.tokens[seq], self.ends[seq]
+        assert self.cache.stats().used_bytes == used
+
+    @has_sequences
+    @rule(number=picks, place=picks, to_an_end=st.booleans())
+    def truncate(self, number, place, to_an_end):
+        seq, before = self.pick(number), self.layout()
+        ends = self.ends[seq]
+        length = ends[place % len(ends)] if to_an_end else place % (ends[-1] + 1)
+        if length and length not in ends:
+            with pytest.raises(bc.InvalidInput, match="its state"):
+                self.cache.truncate(seq, length)
+            assert self.layout() == before
+            return
+        self.cache.truncate(seq, length)
+        self.tokens[seq], self.ends[seq] = self.tokens[seq][:length], [end for end in ends if end <= length] or [0]
+
+    @has_sequences
+    @rule(number=picks)
+    def free(self, number):
+        self.cache.free(seq := self.pick(number))
+        del self.tokens[seq]
+
+    @rule(budget=st.none() | st.integers(0, 2))
+    def defragment(self, budget):
+        report = self.cache.defragment(max_pages=budget)
+        assert report.fragmentation_after == 0 or report.pages_moved == budget
+
+    @invariant()
+    def data_is_intact_and_nothing_leaks(self):
+        pools, rows = [pool.numpy() for pool in self.cache.states(toy.STATE)], set()
+        for seq, tokens in self.tokens.items():
+            values = toy.hashes(tokens)
+            for layer in toy.FULL, toy.WINDOW, toy.LATENT:
+                stored = (self.cache.read(seq, layer)[0][:, 0, 0] - 10000 * layer).tolist()
+                assert stored == values[len(values) - len(stored) :]
+                assert len(stored) >= (min(len(values), 6 - 1) if layer == toy.WINDOW else len(values))
+            held = self.cache.ledger.recurrent.held[seq].pages
+            for row, end in zip(held, filter(None, self.ends[seq]), strict=True):
+                assert all((pool[row] == values[end - 1]).all() for pool in pools)
+                rows.add(row)
+        pages = [len(set(table.indices)) for table in self.tables(list(self.tokens))]
+        floats = PAGE_SIZE * np.dot(pages, [2 * 8 + 16, 2 * 8, 2 * 2 * 8]) + len(rows) * (3 + 2 * 2)
+        assert self.cache.stats().used_bytes == 4 * floats
+
+
+TestKinds = KindsMachine.TestCase
+TestKinds.settings = settings(max_examples=40, stateful_step_count=40, derandomize=True, deadline=None, database=None)
 TestCache = CacheMachine.TestCase
 TestCache.settings = settings(max_examples=60, stateful_step_count=40, derandomize=True, deadline=None, database=None)
