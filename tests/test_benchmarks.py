@@ -28,6 +28,7 @@ from benchmarks.workloads import (
     experts,
     families,
     host,
+    quantized,
     recurrent,
     sampling,
 )
@@ -208,6 +209,16 @@ SMALL_CASES = {
     "defragment": partial(cache.defragment_case, "cpu", 3, layers=2, kv_heads=2, head_dim=8),
     "schedule": partial(cache.schedule_case, 10, seqs=4, prompt=32),
     "moe": partial(experts.moe_case, "cpu", 5, experts=4, top=2, k=32, n=24),
+    "fp8-moe": partial(quantized.fp8_moe_case, "cpu", 5, count=4, top=2, k=256, n=128),
+    "fp8-linear": partial(quantized.fp8_linear_case, "cpu", 5, n=24, k=32, repeats=2),
+    "int4-step": partial(quantized.rounded_step_case, "int4", 2, TINY_MODEL, 20, "cpu"),
+    "q4k-step": partial(
+        quantized.gguf_case,
+        partial(engine.decode_us, seqs=1, context=20),
+        TINY_MODEL | {"hidden_size": 256, "intermediate_size": 256},
+        {},
+        "cpu",
+    ),
     "route": partial(experts.route_case, "cpu", 9, 16, 4),
     "argsort": partial(experts.argsort_case, "cpu", 3, 100),
     "gdn": partial(recurrent.gdn_case, "cpu", 1, 200, heads=2, dim=32),
@@ -217,7 +228,8 @@ SMALL_CASES = {
 
 
 @pytest.mark.parametrize("name", SMALL_CASES)
-def test_small_workloads_pass_their_checks(name):
+def test_small_workloads_pass_their_checks(name, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     results = list(runner.measure(Workload(name, SMALL_CASES[name]), peers=[]))
     assert [result.error for result in results if result.error] == []
     assert results[0].impl == "baracuda"

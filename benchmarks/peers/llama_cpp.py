@@ -1,13 +1,16 @@
-"""llama.cpp on Vulkan: its attention kernel through ggml's C API, and a decode step through `llama-bench`.
+"""llama.cpp on Vulkan: its attention kernel through ggml's C API, and whole models through `llama-bench`.
 
 Unlike wgpu, it can use the GPU's matrix units. It reads unpaged f16 keys and values, and f32 queries.
 """
 
 import ctypes
 import json
+import math
+import os
 import shutil
 import subprocess
 import tempfile
+import zlib
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -29,6 +32,8 @@ _NO_MATRIX_UNITS = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": 
 _NODES = 16  # Ops in one graph, which spreads the cost of a submit as a batch does for baracuda.
 _GGML_TYPES = {"float32": 0, "float16": 1}
 _GGML_PREC_F32 = 10
+# The f16 scales of a random block, by their offsets. Those of Q4_K make its values' mean zero.
+_BLOCK_SCALES = {"Q4_K": {0: 4e-5, 2: 3e-4}, "Q6_K": {208: 1e-5}}
 
 
 class _InitParams(ctypes.Structure):
@@ -67,19 +72,42 @@ def variants(inputs: Inputs) -> dict[str, Measure]:
 
 
 def step_us(config: Mapping[str, Any], context: int) -> float:
-    """One sequence, on random f16 weights. `llama-bench` shows no tokens, so nothing is checked."""
-    program = _llama_bench()
+    """One sequence, on random f16 weights."""
+    _llama_bench()  # Without it, do not write gigabytes.
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "model.gguf")
-        _write_model(config, model)
-        options = ["-m", model, "-fa", 1, "-p", 0, "-n", 64, "-d", context, "-r", 3, "-o", "json"]
-        run = subprocess.run([program, *map(str, options)], capture_output=True, text=True)
+        _write_model(config, "F16", model)
+        return file_step_us(model, context)
+
+
+def file_step_us(model: Path, context: int) -> float:
+    return 1e6 / _tokens_per_second(model, ["-p", 0, "-n", 64, "-d", context], matrix_units=True)
+
+
+def first_token_us(model: Path, prompt: int, matrix_units: bool = True) -> float:
+    return 1e6 * prompt / _tokens_per_second(model, ["-p", prompt, "-n", 0], matrix_units)
+
+
+def random_model(config: Mapping[str, Any], format: str) -> Path:
+    """A GGUF file that is written once, and stays in the temporary folder for later rows and runs."""
+    path = Path(tempfile.gettempdir(), f"baracuda-benchmark-{zlib.crc32(repr(config).encode()):x}-{format}.gguf")
+    if not path.exists():
+        _write_model(config, format, path.with_suffix(".part"))
+        path.with_suffix(".part").rename(path)
+    return path
+
+
+def _tokens_per_second(model: Path, test: list[Any], matrix_units: bool) -> float:
+    """`llama-bench` shows no tokens, so nothing is checked."""
+    command = [_llama_bench(), "-m", model, "-fa", 1, *test, "-r", 3, "-o", "json"]
+    environment = os.environ | ({} if matrix_units else _NO_MATRIX_UNITS)
+    run = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
     if run.returncode:
         raise RuntimeError(run.stderr[-300:])
     (result,) = json.loads(run.stdout)
     if not result["gpu_info"]:
         raise RuntimeError("llama.cpp found no GPU")
-    return 1e6 / float(np.median(result["samples_ts"]))
+    return float(np.median(result["samples_ts"]))
 
 
 def _llama_bench() -> Path:
@@ -158,7 +186,8 @@ def _operands(inputs: Inputs) -> tuple[Any, ...]:
     return *(np.ascontiguousarray(x.swapaxes(1, 2)) for x in (q, k, v)), mask
 
 
-def _write_model(config: Mapping[str, Any], path: Path) -> None:
+def _write_model(config: Mapping[str, Any], format: str, path: Path) -> None:
+    """F16, or Q4_K with a Q6_K head, which is nearly `llama-quantize`'s Q4_K_S."""
     import gguf
 
     hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
@@ -182,12 +211,32 @@ def _write_model(config: Mapping[str, Any], path: Path) -> None:
     layer |= {name: (count, hidden) for name, count in rows.items()}
     shapes = {f"blk.{n}.{name}": shape for n in range(config["num_hidden_layers"]) for name, shape in layer.items()}
     shapes |= {"token_embd": (vocabulary, hidden), "output": (vocabulary, hidden), "output_norm": (hidden,)}
-    drawn = np.random.default_rng(0).normal(0, 0.01, 1_000_003).astype(np.float16)
-    pool = np.resize(drawn, max(vocabulary, inner) * hidden)
+    head_format, rng = "Q6_K" if format == "Q4_K" else format, np.random.default_rng(0)
+    pools = {kind: _random_blocks(kind, max(vocabulary, inner) * hidden) for kind in {format, head_format}}
     for name, shape in shapes.items():
-        weight = pool[: np.prod(shape)].reshape(shape) if len(shape) == 2 else np.ones(shape, np.float32)
-        writer.add_tensor(f"{name}.weight", weight)
+        if len(shape) == 1:
+            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
+            continue
+        kind = gguf.GGMLQuantizationType[head_format if name == "output" else format]
+        pool, count = pools[kind.name], math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0]
+        blocks = pool[rng.integers(len(pool) - count + 1) :][:count]
+        writer.add_tensor(f"{name}.weight", blocks.reshape(shape[0], -1), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _random_blocks(format: str, values: int) -> NDArray[np.uint8]:
+    """Bytes [blocks, block size] for at least this many values, of a deviation near 0.01. A few repeat."""
+    import gguf
+
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+    rng = np.random.default_rng(0)
+    if format == "F16":
+        drawn = rng.normal(0, 0.01, (1_000_003, 1)).astype(np.float16).view(np.uint8)
+    else:
+        drawn = rng.integers(0, 256, (10_007, block_bytes), np.uint8)
+        for at, scale in _BLOCK_SCALES[format].items():
+            drawn[:, at : at + 2].view(np.float16)[:] = scale
+    return np.tile(drawn, (values // block_values // len(drawn) + 1, 1))

@@ -23,6 +23,15 @@ from ..workload import OURS, WrongResult
 
 # An engine is named after the impl whose time it gives: OURS has our attention backend, and OWN has vLLM's.
 OWN = "vllm"
+# By format, the engines that have vLLM's backend and quantised layers. They serve small batches only.
+QUANTIZED = {"int4": "vllm-int4", "fp8": "vllm-fp8"}
+_INT4_WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
+_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "ignore": ["lm_head"],
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4_WEIGHTS}},
+}
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_LOGGING_LEVEL": "WARNING",
@@ -40,9 +49,9 @@ _engines: dict[str, tuple[ProcessPoolExecutor, Future[None]]] = {}
 
 
 def keep_running(names: Collection[str]) -> None:
-    """Start these engines side by side, and wait until the GPU is quiet. Ours makes room when it is not among them."""
-    if OURS in _engines and OURS not in names:
-        process, _ = _engines.pop(OURS)
+    """Start these engines side by side, and wait until the GPU is quiet. Any others but OWN make room."""
+    for name in set(_engines) - {OWN, *names}:
+        process, _ = _engines.pop(name)
         with suppress(BrokenExecutor):
             process.submit(os._exit, 0)  # Its orderly end takes seconds.
         process.shutdown()
@@ -105,13 +114,17 @@ def _llm(name: str) -> Any:
 
         backend["attention_backend"] = register()
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(serving.LLAMA_3_8B | {"dtype": "bfloat16"}), encoding="utf-8")
+    config = serving.LLAMA_3_8B | {"dtype": "bfloat16"}
+    config |= {"quantization_config": _INT4} if name == QUANTIZED["int4"] else {}
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    seqs, cache_bytes = (16, 3 << 30) if name in QUANTIZED.values() else (serving.MAX_RUNNING, serving.CACHE_BYTES)
     return LLM(
         str(folder),
         load_format="dummy",
         skip_tokenizer_init=True,
-        max_num_seqs=serving.MAX_RUNNING,
-        kv_cache_memory_bytes=serving.CACHE_BYTES,
+        quantization="fp8" if name == QUANTIZED["fp8"] else None,
+        max_num_seqs=seqs,
+        kv_cache_memory_bytes=cache_bytes,
         gpu_memory_utilization=0.05,  # With the cache's size given, this is only how much must be free at the start.
         enable_prefix_caching=False,
         **backend,

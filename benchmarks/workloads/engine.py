@@ -95,12 +95,14 @@ def served_us(job: Job, model: models.Model, cache_bytes: int = serving.CACHE_BY
     return job(generate), greedy[-1]
 
 
-def checked_us(timed: Timed, config: dict[str, Any], device_name: str) -> float:
+def checked_us(
+    timed: Timed, config: dict[str, Any], device_name: str, make: Callable[..., models.Model] = random_model
+) -> float:
     """Time the model in its usual type, then see that the same model in float32 agrees with the tokens."""
     device = bc.device(device_name)
-    us, request = timed(random_model(config, device, "float32" if device.backend == "cpu" else default_dtype(device)))
+    us, request = timed(make(config, device, "float32" if device.backend == "cpu" else default_dtype(device)))
     _make_room()
-    logits = models.logits(random_model(config, device, "float32"), request.prompt + request.tokens[:-1])
+    logits = models.logits(make(config, device, "float32"), request.prompt + request.tokens[:-1])
     logits = logits[len(request.prompt) - 1 :]
     # Rounding may swap near ties; a wrong token would lie about four deviations below the best.
     shortfall = logits.max(1) - logits[np.arange(len(logits)), request.tokens]
