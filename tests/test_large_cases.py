@@ -64,6 +64,14 @@ def test_product_blocks_take_several_tiles_and_wrap_their_ring(case):
         assert turns > 2 and turns * ceil_div(k, 64) > constant(launch, "STAGES")
 
 
+@pytest.mark.parametrize("case", named("weights/looping"))
+def test_fp8_blocks_take_several_of_the_widest_tiles(case):
+    (launch,) = launches(case, "fp8_wgmma")
+    down = max(ceil_div(launch.scalars["rows"], constant(launch, "TOKENS")), 0.9 * launch.scalars.get("experts", 1))
+    assert constant(launch, "COLUMNS") == 256 and down > 1.9 * launch.blocks
+    assert ceil_div(launch.scalars["k"], 128) % constant(launch, "STAGES")
+
+
 def test_the_ring_wraps_in_each_block_of_a_cluster():
     (launch, *_) = launches("moe/linear-bf16-50x72x9224-bias-residual", "wgmma")
     split = constant(launch, "SPLIT_K")

@@ -242,7 +242,7 @@ X, W, IDS = np.ones((2, 4), np.float32), np.ones((3, 5, 4), np.float32), [[0], [
         (bc.moe_gemm, (X, W, IDS, [1, 1]), {}, r"topk_weights of shape \(2, 1\)"),
         (bc.moe_gemm, (X.astype(np.float16), W, IDS), {}, "got float16"),
         (bc.moe_gemm, (X, W, bc.reference.moe_route(IDS, 2)), {}, "3 experts, got one for 2"),
-        (bc.moe_gemm, (X, W, IDS), {"kernel": "fast"}, "one of gemv"),
+        (bc.moe_gemm, (X, W, IDS), {"kernel": "fast"}, "one of .*gemv"),
         (bc.moe_gemm, (X, W, IDS), {"bias": X}, r"bias of shape \(3, 5\)"),
         (bc.moe_sum, (W,), {"shared": X}, r"shared of shape \(3, 4\)"),
         (bc.moe_sum, (W,), {"shared_gate": [0, 0, 0]}, "shared for shared_gate"),

@@ -131,6 +131,16 @@ def test_a_repeated_call_follows_its_weight(device, rng):
         np.testing.assert_allclose(got, bc.reference.linear(x, made), atol=1e-5)
 
 
+def test_a_repeated_call_follows_the_scale_of_fp8_x(device, rng):
+    made, x = random_weight("Q4_0", (72, 96), device), rng.normal(size=(1, 96)).astype(E4M3)
+    on_device = device.array(x)
+    for scale in (0.5, 3.0, [2], None):
+        got = bc.dense.linear(on_device, made, x_scale=scale).numpy()
+        assert got.dtype == BF16
+        wanted = bc.reference.linear(x, made) * (scale or 1)
+        np.testing.assert_allclose(got.astype(F32), wanted, rtol=2**-8, atol=1e-6)
+
+
 def test_the_cpu_never_forms_the_whole_weights():
     made, x = Weight.from_gguf(random_blocks("Q4_0", (4096, 2048)), "Q4_0", "cpu"), np.ones((1, 2048), F32)
     tracemalloc.start()
@@ -194,6 +204,9 @@ def int8(*shape):
         (lambda: bc.dense.linear(ONES, int8(4, 63)), "K = 63"),
         (lambda: bc.dense.linear(ONES, int8(2, 4, 64)), r"weight \[N, K\]"),
         (lambda: bc.dense.linear(ONES, int8(4, 64), activations="int4"), "activations"),
+        (lambda: bc.dense.linear(ONES, int8(4, 64), x_scale=2), "x_scale only with float8"),
+        (lambda: bc.dense.linear(ONES.astype(E4M3), int8(4, 64), x_scale=[1, 2]), r"x_scale of shape \(4,\)"),
+        (lambda: bc.dense.linear(ONES.astype(E4M3), ONES), "got float8_e4m3fn"),
         (lambda: bc.dense.embedding([4], int8(4, 64)), "0 to 3, got 4"),
         (lambda: bc.dense.embedding([0], int8(2, 4, 64)), r"\[V, D\]"),
         (lambda: bc.dense.embedding([0], (ONES, int8(4, 64))), r"\[V, D\]"),

@@ -28,7 +28,7 @@ from ..dtypes import E4M3, F32, I8, U8, U32, DType, HostArray
 CHUNK = 32
 # Where groups have factors, this many values share a scale.
 SUPER_BLOCK = 256
-# Rows are padded to 16 bytes where that adds no more than this.
+# Rows are padded to 16 bytes where that adds no more than this; those of FP8, which TMA reads, to a cache line.
 _MAX_PADDING = 0.1
 _LEVELS = {
     # Twice the FP4 values, so that they are integers. The scale makes up for it.
@@ -175,7 +175,8 @@ def _planes(encoding: Encoding, k: int) -> Planes:
     factors_at = scales_at + ceil_div(count_groups(k, encoding.scale_span) * encoding.scale_bytes, 4)
     zeros_at = factors_at + ceil_div(groups * encoding.factor_bytes, 4)
     end = zeros_at + ceil_div(groups * encoding.has_zeros, 4)
-    words = round_up(end, 4) if -end % 4 <= _MAX_PADDING * end else end
+    multiples = (32, 4, 1) if encoding.levels == "e4m3" else (4, 1)
+    words = next(round_up(end, multiple) for multiple in multiples if -end % multiple <= _MAX_PADDING * end)
     return Planes(chunks * encoding.low_bits, scales_at, factors_at, zeros_at, words)
 
 

@@ -118,8 +118,7 @@ def fp8_linear_case(device_name: str, rows: int = 4096, n: int = 28_672, k: int 
 
     def ours() -> float:
         weight = bc.Weight.concatenate([bc.Weight.from_fp8(values, scale, device="cpu")] * repeats, device)
-        wide = device.array(x.numpy().astype(ml_dtypes.bfloat16))
-        run = partial(bc.dense.linear, wide, weight, out=device.empty((rows, n), "bfloat16"), activations="fp8")
+        run = partial(bc.dense.linear, x.array, weight, out=device.empty((rows, n), "bfloat16"))
         check(run())
         return device_us(device, run)
 

@@ -17,7 +17,7 @@ from ...dtypes import BF16, E4M3, F16, F32, I8
 from ..attention_paths import Path, cascade, paged, planned, ragged, solve
 from ..attention_problem import Problem
 from ..checker import Case, Comparison
-from . import merge, moe, recurrent, sampling, sort
+from . import merge, moe, recurrent, sampling, sort, weights
 from .attention import FULL
 from .attention_variants import alibi, random_masks, shuffled_positions
 
@@ -116,6 +116,18 @@ CASES = [
     # (T, topk, E, N, K)
     _case("moe/looping-gemm-few-rows", partial(_experts, lambda sms: (8 * sms + 9, 2, 3 * sms + 2, 72, 264))),
     _case("moe/looping-gemm-many-rows", partial(_experts, lambda sms: (20 * sms + 20, 8, 3 * sms + 2, 24, 136))),
+    _case(
+        "weights/looping-fp8_linear-0",
+        lambda device, sms: weights.fp8_linear(0, E4M3, (250 * sms + 5, 248, 656), device),
+    ),
+    _case(
+        "weights/looping-fp8_linear-128",
+        lambda device, sms: weights.fp8_linear(128, BF16, (250 * sms + 5, 248, 656), device),
+    ),
+    _case(
+        "weights/looping-fp8_experts-128",
+        lambda device, sms: weights.fp8_experts(128, BF16, (20 * sms + 20, 8, 3 * sms + 2, 24, 272), device),
+    ),
     # So many states that a block has all its workers, and more chunks than the ring has stages.
     *(
         _case(f"{op}/looping-chunks", partial(_packed, op, shape, lambda sms: [270] * (sms // 8 + 1)))

@@ -101,6 +101,49 @@ def _int8_experts(name: str, dtype: DType, size: tuple[int, ...], device: Device
     yield Comparison("out", out.numpy(), exact, plain.astype(dtype))
 
 
+def _fp8_operands(
+    group: int, dtype: DType, rows: int, shape: tuple[int, ...], device: Device
+) -> tuple[HostArray, Weight]:
+    """Small whole numbers, times a power of two for each row of x and any scale for each group of the weights.
+
+    Rounding such an x to FP8 loses nothing, and neither do the few bits in which tensor cores sum FP8 products.
+    """
+    rng = np.random.default_rng(shape)
+    x = rng.integers(-7, 8, (rows, shape[-1])).astype(F32)
+    x[:, -1], x[2:3] = 7, 0
+    x *= 1 if dtype == E4M3 else 2.0 ** rng.integers(-3, 1, (rows, 1))
+    codes = np.arange(-3, 4).astype(E4M3)[rng.integers(0, 7, shape, U8)]
+    scales = rng.uniform(-0.02, 0.02, (*shape[:-1], count_groups(shape[-1], group)))
+    return x.astype(dtype), Weight.from_fp8(codes, scales, block=(1, group or -1), device=device)
+
+
+def _fp8_kernel(device: Device) -> str | None:
+    return "fp8_wgmma" if device.limits.arch == 90 else None
+
+
+def fp8_linear(group: int, dtype: DType, size: tuple[int, ...], device: Device) -> Iterator[Comparison]:
+    (rows, n, k), rng = size, np.random.default_rng(size)
+    x, weight = _fp8_operands(group, dtype, rows, (n, k), device)
+    x_scale = rng.uniform(0.5, 2, rows).astype(F32) if dtype == E4M3 else None
+    scaled = x.astype(np.float64) * (1 if x_scale is None else x_scale[:, None])
+    values, residual = weight.numpy(), rng.standard_normal((rows, n), np.float32).astype(BF16)
+    exact, out = dense_reference.linear(scaled, values, residual=residual), device.array(residual)
+    kernel = _fp8_kernel(device)
+    dense.linear(device.array(x), weight, residual=out, out=out, activations="fp8", x_scale=x_scale, kernel=kernel)
+    yield Comparison("out", out.numpy(), exact, exact.astype(BF16))
+
+
+def fp8_experts(group: int, dtype: DType, size: tuple[int, ...], device: Device) -> Iterator[Comparison]:
+    (tokens, topk, experts, n, k), rng = size, np.random.default_rng(size)
+    x, weight = _fp8_operands(group, dtype, tokens, (experts, n, k), device)
+    ids, scales = rng.integers(0, experts, (tokens, topk), np.int32), rng.random((tokens, topk), np.float32)
+    ids.flat[1::7] = -1
+    exact = reference.moe_gemm(x.astype(F32), weight, ids, scales)
+    out, kernel = poisoned(device, exact.shape, BF16), _fp8_kernel(device)
+    moe_gemm(device.array(x), weight, device.array(ids), scales, out=out, activations="fp8", kernel=kernel)
+    yield Comparison("out", out.numpy(), exact, exact.astype(BF16))
+
+
 def _embedding(name: str, dtype: DType, size: tuple[int, ...], device: Device) -> Iterator[Comparison]:
     blocks = random_weight(name, size, device), random_weight(name, (9, size[1]), device)
     ids = np.array([[size[0] + 8, 0, -1], [size[0], size[0] + 9, size[0] - 1]], np.int32)
@@ -132,6 +175,9 @@ _EXPERTS: list[_Problem] = [
     ("fp_8_128", F16, (13, 3, 7, 35, 200)),
 ]
 _INT8_EXPERTS: list[_Problem] = [("Q4_K", F16, (70, 2, 2, 72, 512)), ("zeros_6_16", BF16, (9, 2, 3, 35, 77))]
+# With the weights' group, and x's type. Long rows give split-K, in which the ring of stages wraps.
+_FP8_LINEAR = [(0, E4M3, (50, 72, 9232)), (128, BF16, (50, 72, 18448)), (256, BF16, (150, 328, 528))]
+_FP8_EXPERTS = [(128, BF16, (200, 2, 4, 264, 912)), (0, E4M3, (13, 3, 7, 72, 272))]
 # (V, D)
 _EMBEDDING: list[_Problem] = [("Q6_K", F32, (20, 512)), ("Q5_1", BF16, (20, 96)), ("zeros_3_16", F16, (20, 37))]
 
@@ -144,4 +190,8 @@ CASES = [
         (_embedding, _EMBEDDING),
     ]
     for name, dtype, size in problems
+] + [
+    Case(f"weights/{run.__name__}-{group}-{SHORT_NAMES[dtype]}", partial(run, group, dtype, size))
+    for run, problems in [(fp8_linear, _FP8_LINEAR), (fp8_experts, _FP8_EXPERTS)]
+    for group, dtype, size in problems
 ]

@@ -22,6 +22,8 @@ def sort_pairs(ids: HostArray, pairs: HostArray, sorted_ids: HostArray, offsets:
 def multiply(gemm: Gemm) -> None:
     x = gemm.x.host.astype(F32, copy=False)
     sums = _times(x, gemm.weights, 0) if gemm.grouping is None else _grouped(x, gemm, gemm.grouping)
+    if gemm.grouping is None and gemm.row_scales is not None:
+        sums *= gemm.row_scales.host[:, None]
     for added in (gemm.bias, gemm.residual):
         if added is not None:
             sums += added.host.astype(F32, copy=False)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ...dtypes import E4M3, F16
 from ...errors import Unsupported
 from ..call import Call
 from ..overlap import apart_from
@@ -16,6 +17,10 @@ from .watchdog import launch_in_passes
 
 def record(call: Call, gemm: Gemm, forced: str | None) -> None:
     """`forced` is the caller's `kernel=`."""
+    if gemm.x.dtype == E4M3 and not call.on_cpu and not _multiplies_fp8(call, gemm, forced):
+        wide = call.scratch(gemm.x.shape, F16)
+        call.copy(gemm.x, wide)
+        gemm = replace(gemm, x=wide)
     if gemm.weights.order is not None:
         gemm = replace(gemm, x=reordered(call, gemm.x, gemm.weights.order))
     if call.on_cpu and forced is None:
@@ -30,7 +35,7 @@ def record(call: Call, gemm: Gemm, forced: str | None) -> None:
     kernel, tiling = kernels.choose(desc, shape, call.limits, forced)
     if gemm.grouping is not None and gemm.grouping.pairs is None and kernel.needs_sorted_pairs:
         gemm = replace(gemm, grouping=sorted_grouping(call, gemm.grouping.expert_ids, shape.experts))
-    gemm = replace(gemm, x=kernel.prepare_x(call, gemm.x, desc))
+    gemm = kernel.prepare(call, gemm, desc)
     for first_expert, columns, weights in gemm.weights.split(call.limits.binding_bytes):
         count, n, _ = weights.shape
         built, blocks = kernels.build(kernel, desc, tiling), kernel.grid(desc, replace(shape, n=n), tiling, call.limits)
@@ -40,6 +45,11 @@ def record(call: Call, gemm: Gemm, forced: str | None) -> None:
             launch_in_passes(call, built, tiling, blocks, values)
         else:
             call.launch(built, blocks, **values)
+
+
+def _multiplies_fp8(call: Call, gemm: Gemm, forced: str | None) -> bool:
+    able = kernels.able(gemm.describe(call.limits.backend), gemm.shape, call.limits)
+    return any(kernel.takes_fp8 and forced in (None, kernel.name) for kernel in able)
 
 
 def _check_forced(call: Call, name: str, desc: GemmDesc, shape: GemmShape) -> None:
@@ -74,6 +84,7 @@ def _launch_values(gemm: Gemm, columns: slice) -> dict[str, Any]:
     return dict(
         by_column,
         x=gemm.x,
+        x_scales=gemm.x_scales,
         norm=gemm.norm and gemm.norm.weight,
         eps=gemm.norm and gemm.norm.eps,
         row_scales=gemm.row_scales,

@@ -1,9 +1,10 @@
 """One GEMM: its arrays, its sizes, and what a kernel is specialised for."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ...backends import Array
-from ...dtypes import DType
+from ...dtypes import BF16, E4M3, DType
 from ...errors import Unsupported
 from ...quantized import Encoding
 from ...quantized.encoding import CHUNK
@@ -94,6 +95,8 @@ class Gemm:
     activations: str | None = None
     norm: Norm | None = None
     gated: bool = False
+    # One for each row of x, where a kernel has rounded it to FP8.
+    x_scales: Array | None = None
 
     @property
     def shape(self) -> GemmShape:
@@ -131,6 +134,17 @@ class Gemm:
 def _in_vectors(width: int, *arrays: Array | None) -> bool:
     """TMA takes only positive strides."""
     return all(array is None or is_vectorizable(array, width, min_stride=1) for array in arrays)
+
+
+def view_x(call: Call, x: Any, weights: Weights) -> Array:
+    """Floats; with quantised weights, also FP8."""
+    if weights.encoding is not None and (array := call.view("x", x)).dtype == E4M3:
+        return array
+    return call.floats("x", x)
+
+
+def result_type(x: Array) -> DType:
+    return BF16 if x.dtype == E4M3 else x.dtype
 
 
 def check_operands(call: Call, x: Array, weights: Weights, rows: int, activations: str | None) -> None:

@@ -47,7 +47,10 @@ class Weights:
     def launch_values(self) -> dict[str, Any]:
         stored = self.stored
         values = {"weights": stored, "expert_stride": stored.strides[0], "weight_stride": stored.strides[1]}
-        return values if self.encoding is None else values | self.encoding.planes(self.k)._asdict()
+        if self.encoding is None:
+            return values
+        planes = self.encoding.planes(self.k)
+        return values | planes._asdict() | {"codes": stored[..., : planes.high_at]}
 
     def decode(self, expert: int, columns: slice | HostArray) -> HostArray:
         """On the cpu device: f32 [columns, K]."""

@@ -7,7 +7,7 @@ from ...backends import Array
 from ..call import Call
 from ..gemm.launch import record
 from ..gemm.rows import place_rows
-from ..gemm.spec import Gemm, Grouping, check_operands
+from ..gemm.spec import Gemm, Grouping, check_operands, result_type, view_x
 from ..gemm.weights import Weights, array_of, place_weights, view_weights
 from ..overlap import apart_from
 from ..repeat import remembered
@@ -36,11 +36,13 @@ def moe_gemm(
     `expert_ids` is [T, topk], or a Routing made from it. `kernel` forces a kernel.
     `bias` [E, N] is added to each product, and weighted with it.
     The weights may be a quantised `Weight`, and `activations` then allows rounding x to "int8" or "fp8".
+    x may then also be float8_e4m3fn, which gives bfloat16; its scales belong in `topk_weights`.
     """
     routing = expert_ids if isinstance(expert_ids, Routing) else None
     ids = expert_ids if routing is None else routing.expert_ids
     call = Call("moe_gemm", device, stream, x, array_of(weights), ids, topk_weights, bias, out)
-    x, weights = call.floats("x", x), view_weights(call, "weights", weights)
+    weights = view_weights(call, "weights", weights)
+    x = view_x(call, x, weights)
     transposed = call.flag("transposed", transposed)
     if len(weights.shape) != 3 or not 1 <= weights.shape[0] <= MAX_EXPERTS:
         axes = "[E, K, N]" if transposed else "[E, N, K]"
@@ -62,7 +64,7 @@ def moe_gemm(
     scales = None if topk_weights is None else _floats(call, "topk_weights", topk_weights, pairs).strided((rows,))
     bias = None if bias is None else _floats(call, "bias", bias, (experts, n))
 
-    result = call.output("out", out, (*pairs, n), x.dtype)
+    result = call.output("out", out, (*pairs, n), result_type(x))
     if x.ndim == 2:
         inputs, rows_per_x = place_rows(call, "x", x), pairs[1]
     else:

@@ -6,6 +6,7 @@ from ....backends import Limits
 from ....kernel import Kernel
 from ..spec import GemmDesc, GemmShape
 from .base import GemmKernel, Tiling
+from .fp8_wgmma import Fp8Wgmma
 from .gemv import Gemv
 from .int8_tiled import Int8Tiled
 from .mma import Mma
@@ -15,7 +16,16 @@ from .tiled import Tiled
 from .wgmma import Wgmma
 
 # The first that can serve a problem and suits it is chosen.
-KERNELS: tuple[GemmKernel, ...] = (Gemv(), PackedGemv(), Wgmma(), Mma(), QuantizedMma(), Int8Tiled(), Tiled())
+KERNELS: tuple[GemmKernel, ...] = (
+    Fp8Wgmma(),
+    Gemv(),
+    PackedGemv(),
+    Wgmma(),
+    Mma(),
+    QuantizedMma(),
+    Int8Tiled(),
+    Tiled(),
+)
 
 
 def able(desc: GemmDesc, shape: GemmShape, limits: Limits) -> list[GemmKernel]:

@@ -1,15 +1,16 @@
 """What a GEMM kernel's module provides, and what those modules share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ....arithmetic import ceil_div
-from ....backends import Argument, Array, Limits
+from ....backends import Argument, Limits
 from ....dtypes import I32, U32, DType
 from ....kernel import Buffer, Kernel, Scalar
 from ...call import Call
-from ..spec import GemmDesc, GemmShape
+from ..spec import Gemm, GemmDesc, GemmShape
 from ..weights import plane_arguments
 
 # A pipeline stage of the tensor-core kernels holds this much of K, in 16-bit values, for each token and column.
@@ -37,6 +38,8 @@ class GemmKernel(ABC):
 
     name: str
     needs_sorted_pairs = True
+    # For the others, FP8 x is widened first.
+    takes_fp8 = False
 
     def why_not(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> str | None:
         """What the kernel needs and this problem lacks, or None."""
@@ -52,9 +55,9 @@ class GemmKernel(ABC):
     @abstractmethod
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel: ...
 
-    def prepare_x(self, call: Call, x: Array, desc: GemmDesc) -> Array:
-        """x as the kernel reads it."""
-        return x
+    def prepare(self, call: Call, gemm: Gemm, desc: GemmDesc) -> Gemm:
+        """With x as the kernel reads it."""
+        return gemm
 
     def grid(self, desc: GemmDesc, shape: GemmShape, tiling: Tiling, limits: Limits) -> int:
         """A block for each work tile, under any routing."""
@@ -69,13 +72,20 @@ class GemmKernel(ABC):
         return operand("norm", dtype, aligned)
 
     def _kernel(
-        self, desc: GemmDesc, tiling: Tiling, x: Argument | None = None, weights: Argument | None = None, **options: Any
+        self,
+        desc: GemmDesc,
+        tiling: Tiling,
+        x: Argument | None = None,
+        weights: Argument | None = None,
+        more: Sequence[Argument] = (),
+        **options: Any,
     ) -> Kernel:
         """`x` and `weights` replace the plain buffers of those names."""
         arguments = [
             x or operand("x", desc.x, desc.aligned),
             weights or operand("weights", desc.weight, desc.aligned),
             Buffer("out", desc.out, write=True, word="atomic<u32>" if desc.splits_words else None),
+            *more,
         ]
         optional = {"bias": desc.bias, "residual": desc.residual, "row_scales": desc.row_scales}
         arguments += [Buffer(name, dtype) for name, dtype in optional.items() if dtype is not None]

@@ -4,12 +4,12 @@ import functools
 from dataclasses import replace
 
 from ....arithmetic import ceil_div
-from ....backends import Argument, Array, Limits
+from ....backends import Argument, Limits
 from ....dtypes import U32, DType
 from ....kernel import Buffer, Kernel, Scalar
 from ....quantized.encoding import CHUNK
 from ...call import Call
-from ..spec import GemmDesc, GemmShape
+from ..spec import Gemm, GemmDesc, GemmShape
 from .base import Tiling, operand, tokens_per_expert
 from .tiled import Tiled
 
@@ -47,12 +47,12 @@ class Int8Tiled(Tiled):
         is_tall = fills_device and not limits.software and tokens_per_expert(desc, shape) > 64
         return replace(tiling, tokens=128) if is_tall else tiling
 
-    def prepare_x(self, call: Call, x: Array, desc: GemmDesc) -> Array:
-        rows, k = x.shape
+    def prepare(self, call: Call, gemm: Gemm, desc: GemmDesc) -> Gemm:
+        x, (rows, k) = gemm.x, gemm.x.shape
         chunks = ceil_div(k, CHUNK)
         rounded, grid = call.scratch((rows, chunks * _CHUNK_WORDS), U32), ceil_div(rows * chunks, _ROUNDING_THREADS)
         call.launch(_rounding(desc.x, desc.aligned), grid, x=x, rounded=rounded, rows=rows, k=k, x_stride=x.strides[0])
-        return rounded
+        return replace(gemm, x=rounded)
 
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
         x, weights = Buffer("x", U32, word="vec4<u32>"), Buffer("weights", U32)

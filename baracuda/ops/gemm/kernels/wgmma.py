@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from ....arithmetic import ceil_div
 from ....backends import Limits
@@ -37,9 +38,11 @@ class Wgmma(GemmKernel):
 
     def tiling(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> Tiling:
         if not desc.grouped:
-            return min(linear_tilings(shape.rows, limits), key=lambda tiling: _microseconds(shape, tiling, limits))
+            return fastest(linear_tilings(shape.rows, limits), shape, limits)
         needed = tokens_per_expert(desc, shape)
-        return _tiling(160, 256, 1, limits) if needed > 64 else _tiling(fit(needed, (32, 64)), 64, 1, limits)
+        return (
+            staged_tiling(160, 256, 1, limits) if needed > 64 else staged_tiling(fit(needed, (32, 64)), 64, 1, limits)
+        )
 
     def grid(self, desc: GemmDesc, shape: GemmShape, tiling: Tiling, limits: Limits) -> int:
         tiles = super().grid(desc, shape, tiling, limits)
@@ -51,27 +54,38 @@ class Wgmma(GemmKernel):
         return ceil_div(tiles, ceil_div(tiles, limits.multiprocessors))
 
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
-        partial_widths = [width for width in _PARTIAL_WIDTHS if desc.grouped and width < tiling.tokens]
         weights_tile = (1, BLOCK_K, _PANEL_COLUMNS) if desc.transposed else (1, tiling.columns, BLOCK_K)
         return self._kernel(
             desc,
             tiling,
             x=None if desc.grouped else TensorMap("x", (tiling.tokens, BLOCK_K)),
             weights=TensorMap("weights", weights_tile),
-            shared_bytes=tiling.stages * (tiling.stage_bytes + _BARRIER_BYTES) + _epilogue_bytes(tiling),
-            cluster=tiling.split_k,
-            overlaps_previous=True,
-            widths=[*partial_widths, tiling.tokens],
-            epilogue_tokens=_EPILOGUE_TOKENS,
-            epilogue_padding=_EPILOGUE_PADDING,
+            fp8=False,
+            stages_scales=False,
+            **self._options(desc, tiling),
         )
 
+    def _options(self, desc: GemmDesc, tiling: Tiling) -> dict[str, Any]:
+        partial_widths = [width for width in _PARTIAL_WIDTHS if desc.grouped and width < tiling.tokens]
+        return {
+            "shared_bytes": tiling.stages * (tiling.stage_bytes + _BARRIER_BYTES) + _epilogue_bytes(tiling),
+            "cluster": tiling.split_k,
+            "overlaps_previous": True,
+            "widths": [*partial_widths, tiling.tokens],
+            "epilogue_tokens": _EPILOGUE_TOKENS,
+            "epilogue_padding": _EPILOGUE_PADDING,
+        }
 
-def linear_tilings(rows: int, limits: Limits) -> list[Tiling]:
+
+def fastest(tilings: list[Tiling], shape: GemmShape, limits: Limits) -> Tiling:
+    return min(tilings, key=lambda tiling: _microseconds(shape, tiling, limits))
+
+
+def linear_tilings(rows: int, limits: Limits, large: tuple[tuple[int, int], ...] = _LARGE_TILES) -> list[Tiling]:
     """The candidates for one matrix. For few rows, narrow tiles with deep pipelines read it fastest."""
-    tiles = _LARGE_TILES if rows > 64 else ((fit(rows, (16, 32, 64)), 64),)
+    tiles = large if rows > 64 else ((fit(rows, (16, 32, 64)), 64),)
     return [
-        _tiling(tokens, columns, split_k, limits)
+        staged_tiling(tokens, columns, split_k, limits)
         for tokens, columns in tiles
         for split_k in ((1, 2, 4, 8) if tokens <= 64 else (1, 2) if columns <= 128 else (1,))
     ]
@@ -81,9 +95,13 @@ def _consumers(columns: int) -> int:
     return 2 if columns > 128 else 1
 
 
-def _tiling(tokens: int, columns: int, split_k: int, limits: Limits) -> Tiling:
-    """One producer warpgroup beside the consumers, and as many stages as fit."""
-    tiling = Tiling(tokens, columns, threads=(1 + _consumers(columns)) * _WARPGROUP, split_k=split_k)
+def staged_tiling(tokens: int, columns: int, split_k: int, limits: Limits) -> Tiling:
+    """One producer warpgroup beside the consumers."""
+    return with_stages(Tiling(tokens, columns, (1 + _consumers(columns)) * _WARPGROUP, split_k=split_k), limits)
+
+
+def with_stages(tiling: Tiling, limits: Limits) -> Tiling:
+    """As many as fit."""
     stages = (limits.shared_bytes - _epilogue_bytes(tiling)) // (tiling.stage_bytes + _BARRIER_BYTES)
     return replace(tiling, stages=stages)
 
