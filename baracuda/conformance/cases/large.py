@@ -17,7 +17,7 @@ from ...dtypes import BF16, E4M3, F16, F32, I8
 from ..attention_paths import Path, cascade, paged, planned, ragged, solve
 from ..attention_problem import Problem
 from ..checker import Case, Comparison
-from . import merge, moe, recurrent, sampling, sort, weights
+from . import gated, merge, moe, recurrent, sampling, sort, weights
 from .attention import FULL
 from .attention_variants import alibi, random_masks, shuffled_positions
 
@@ -113,6 +113,11 @@ CASES = [
     # (T, N, K). A tile's steps are no multiple of the ring's stages, so each tile starts at another stage.
     _case("moe/looping-linear-few-rows", partial(_linear, lambda sms: (20, 320 * sms + 8, 264))),
     _case("moe/looping-linear-many-rows", partial(_linear, lambda sms: (290 * sms + 5, 136, 136))),
+    _case("moe/looping-linear-three-consumers", partial(_linear, lambda sms: (380 * sms + 5, 184, 392))),
+    _case(
+        "gated/looping-many-rows",
+        lambda device, sms: gated.gated_products(None, BF16, (250 * sms + 5, 244, 328), device, every_family=False),
+    ),
     # (T, topk, E, N, K)
     _case("moe/looping-gemm-few-rows", partial(_experts, lambda sms: (8 * sms + 9, 2, 3 * sms + 2, 72, 264))),
     _case("moe/looping-gemm-many-rows", partial(_experts, lambda sms: (20 * sms + 20, 8, 3 * sms + 2, 24, 136))),

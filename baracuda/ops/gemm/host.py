@@ -27,6 +27,9 @@ def multiply(gemm: Gemm) -> None:
     for added in (gemm.bias, gemm.residual):
         if added is not None:
             sums += added.host.astype(F32, copy=False)
+    if gemm.gated:
+        gate, up = np.split(sums, 2, axis=1)
+        sums = gate / (1 + np.exp(-gate)) * up
     gemm.out.host[...] = sums
 
 

@@ -84,6 +84,7 @@ def _launch_values(gemm: Gemm, columns: slice) -> dict[str, Any]:
     return dict(
         by_column,
         x=gemm.x,
+        halves=gemm.weights.halves if gemm.gated else None,
         x_scales=gemm.x_scales,
         norm=gemm.norm and gemm.norm.weight,
         eps=gemm.norm and gemm.norm.eps,

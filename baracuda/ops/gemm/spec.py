@@ -44,7 +44,7 @@ class GemmDesc:
     activations: str | None = None
     # WGSL only: a launch computes the blocks from `first_block` to before `end_block`.
     in_passes: bool = False
-    # WGSL's GEMVs only: see `Gemm`.
+    # See `Gemm`.
     norm: DType | None = None
     gated: bool = False
 
@@ -81,7 +81,8 @@ class Gemm:
     """out[r] = row_scales[r] * weights[expert of r] @ x[r // rows_per_x] + bias + residual[r].
 
     x is [rows / rows_per_x, K] and out is [rows, N]. Rows are contiguous. WGSL's GEMVs can apply a `norm` to x
-    first; and if `gated`, out is [rows, N / 2], the SiLU of the product's first half times its second.
+    first. If `gated`, out is [rows, N / 2], the SiLU of the product's first half times its second; there is then one
+    matrix, not transposed, N is a multiple of 4, and nothing is added.
     """
 
     x: Array
@@ -121,7 +122,8 @@ class Gemm:
             grouped=self.grouping is not None,
             transposed=self.weights.transposed,
             aligned=_in_vectors(x_chunk, self.x) and _in_vectors(chunk, stored) and not ragged,
-            vector_epilogue=backend != "cuda" or _in_vectors(4, self.out, self.bias, self.residual),
+            vector_epilogue=backend != "cuda"
+            or _in_vectors(2 if self.gated else 4, self.out, self.bias, self.residual),
             splits_words=backend == "wgpu" and self.out.dtype.itemsize == 2 and not _in_vectors(2, self.out),
             encoding=self.weights.encoding,
             activations=None if self.weights.encoding is None else self.activations,

@@ -44,6 +44,12 @@ class Weights:
         """The data with its contiguous axis last."""
         return self.data.transpose(0, 2, 1) if self.transposed else self.data
 
+    @property
+    def halves(self) -> Array:
+        """The data of one matrix, as [2, N / 2, K]."""
+        (_, n, k), (_, row, step) = self.data.shape, self.data.strides
+        return self.data.strided((2, n // 2, k), (n // 2 * row, row, step))
+
     def launch_values(self) -> dict[str, Any]:
         stored = self.stored
         values = {"weights": stored, "expert_stride": stored.strides[0], "weight_stride": stored.strides[1]}

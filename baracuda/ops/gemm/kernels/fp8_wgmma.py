@@ -48,6 +48,8 @@ class Fp8Wgmma(Wgmma):
             return "FP8 weights on an sm_90 CUDA device"
         if desc.encoding.group % _BLOCK_K:
             return f"a scale for each row, or for a multiple of {_BLOCK_K} values"
+        if desc.gated:
+            return "no gate"
         if desc.x != E4M3 and desc.activations != "fp8":
             return "FP8 x, or activations='fp8'"
         if not desc.aligned or shape.k % MAX_VECTOR_BYTES:

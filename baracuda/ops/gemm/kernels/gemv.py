@@ -17,6 +17,8 @@ class Gemv(GemmKernel):
 
     def suits(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> bool:
         tensor_cores = has_tensor_cores(desc, limits)
+        if desc.gated and limits.backend == "wgpu":
+            return True
         if desc.grouped:
             # It reads an expert again for each of its pairs, so it wins while few pairs share one.
             return shape.rows <= (max(2, shape.experts // 4) if tensor_cores else 2 * shape.experts)

@@ -9,6 +9,9 @@ from .base import GemmKernel, Tiling, fit, tokens_per_expert
 class Tiled(GemmKernel):
     name = "tiled"
 
+    def why_not(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> str | None:
+        return "CUDA for a gate" if desc.gated and limits.backend != "cuda" else None
+
     def tiling(self, desc: GemmDesc, shape: GemmShape, limits: Limits) -> Tiling:
         tokens = fit(tokens_per_expert(desc, shape), (16, 32, 64, 128) if limits.backend == "wgpu" else (64, 128))
         if limits.software or shape.rows * shape.n < 128 * 128 * limits.multiprocessors or tokens < 128:

@@ -19,7 +19,9 @@ _BARRIER_BYTES = 2 * 8
 # The epilogue transposes this many tokens at a time, in rows padded against bank conflicts.
 _EPILOGUE_TOKENS, _EPILOGUE_PADDING = 16, 4
 # (tokens, columns) for more than 64 rows of one matrix.
-_LARGE_TILES = ((64, 64), (128, 64), (128, 128), (96, 256), (128, 256))
+_LARGE_TILES = ((64, 64), (128, 64), (128, 128), (128, 192), (96, 256), (128, 256))
+# By a tile's columns, the warpgroups that multiply. Each has one panel or two.
+_CONSUMERS = {64: 1, 128: 1, 192: 3, 256: 2}
 # The wgmma widths for a grouped tile that is not full: fine steps near the usual fill, coarse ones below.
 _PARTIAL_WIDTHS = (16, 32, 64, 96, 112, 128, 144)
 
@@ -55,11 +57,12 @@ class Wgmma(GemmKernel):
 
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
         weights_tile = (1, BLOCK_K, _PANEL_COLUMNS) if desc.transposed else (1, tiling.columns, BLOCK_K)
+        halves = TensorMap("halves", (2, tiling.columns // _consumers(tiling) // 2, BLOCK_K))
         return self._kernel(
             desc,
             tiling,
             x=None if desc.grouped else TensorMap("x", (tiling.tokens, BLOCK_K)),
-            weights=TensorMap("weights", weights_tile),
+            weights=halves if desc.gated else TensorMap("weights", weights_tile),
             fp8=False,
             stages_scales=False,
             **self._options(desc, tiling),
@@ -91,13 +94,13 @@ def linear_tilings(rows: int, limits: Limits, large: tuple[tuple[int, int], ...]
     ]
 
 
-def _consumers(columns: int) -> int:
-    return 2 if columns > 128 else 1
+def _consumers(tiling: Tiling) -> int:
+    return tiling.threads // _WARPGROUP - 1
 
 
 def staged_tiling(tokens: int, columns: int, split_k: int, limits: Limits) -> Tiling:
     """One producer warpgroup beside the consumers."""
-    return with_stages(Tiling(tokens, columns, (1 + _consumers(columns)) * _WARPGROUP, split_k=split_k), limits)
+    return with_stages(Tiling(tokens, columns, (1 + _CONSUMERS[columns]) * _WARPGROUP, split_k=split_k), limits)
 
 
 def with_stages(tiling: Tiling, limits: Limits) -> Tiling:
@@ -108,7 +111,7 @@ def with_stages(tiling: Tiling, limits: Limits) -> Tiling:
 
 def _epilogue_bytes(tiling: Tiling) -> int:
     """A persistent block's stages already fill for its next tile. A cluster has one tile, and reuses them."""
-    row_bytes = (tiling.columns + _consumers(tiling.columns) * _EPILOGUE_PADDING) * F32.itemsize
+    row_bytes = (tiling.columns + _consumers(tiling) * _EPILOGUE_PADDING) * F32.itemsize
     return _EPILOGUE_TOKENS * row_bytes if tiling.split_k == 1 else 0
 
 
