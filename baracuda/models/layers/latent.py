@@ -108,7 +108,8 @@ class LatentAttention(Block):
         self.latent_norm(k[..., :rank], k[..., :rank])
         for x in (q, k):
             batch.rotate(self.ropes[0], x[..., rank:])
-        batch.attend(self, q, k, None, latents)
+        batch.write(self, k, None)
+        batch.attend(self, q, latents)
         bc.moe_gemm(latents, self.expand_values, by_head, out=attended.reshape(tokens, heads, -1))
         stream.add(self.output, attended)
 
