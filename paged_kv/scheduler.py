@@ -23,7 +23,7 @@ from .journal import atomic
 from .manager import BlockManager, checked_priority
 from .prefix import Salt, TokenChain, token_array
 from .requests import Request, SchedulerCounts, Step
-from .sharing import Leader, find_leader
+from .sharing import Leader, Leaders
 from .slots import span_positions
 from .waiting import WaitingQueue
 
@@ -82,6 +82,7 @@ class ContinuousBatchScheduler:
         self._open: _OpenStep | None = None
         self._drafts: dict[Request, array[int]] = {}  # proposed since the last commit
         self._followers: dict[Request, Leader] = {}  # running, but waiting for pages that another is computing
+        self._leaders: Leaders | None = None  # made for each step in which a request starts
         self._preempted: list[Hashable] = []  # since the last step was handed out
         self._arrivals = itertools.count()
         self._totals = dict.fromkeys(("completed", "cancelled", "preemptions", "steps", "cached_tokens"), 0)
@@ -340,15 +341,16 @@ class ContinuousBatchScheduler:
         request.reused_pages |= request.cached_tokens > 0
         request.state = "running"
         self._count("cached_tokens", request.cached_tokens)
-        ahead = bisect.bisect(self._running, request.rank, key=_RANK)
-        self._running.insert(ahead, request)
         if self._prefix_caching:
-            self._plan_reuse(request, ahead)
+            self._plan_reuse(request)
+        bisect.insort(self._running, request, key=_RANK)
 
-    def _plan_reuse(self, request: Request, ahead: int) -> None:
+    def _plan_reuse(self, request: Request) -> None:
         """Lets it wait for pages that a request ahead is about to compute, and marks the states worth keeping."""
         page_size, chain = self.cache.page_size, request.chain
-        leader = find_leader(request, self._running[:ahead], page_size)
+        self._leaders = self._leaders or Leaders(self._running, page_size)
+        leader = self._leaders.find(request)
+        self._leaders.add(request)
         if leader is not None:
             self._journal.save_item(self._followers, request)
             self._followers[request] = leader
@@ -415,6 +417,7 @@ class ContinuousBatchScheduler:
     @atomic
     def _choose_batch(self) -> list[int]:
         """Pre-empts and admits, and returns the backlog of each request that then runs."""
+        self._leaders = None
         self._requeue_lost()
         if self._followers:
             self._restart_followers()

@@ -1,8 +1,10 @@
 """Prompts that arrive together: one computes the pages that they have in common, and the others wait for it."""
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
+
+from baracuda.arithmetic import ceil_div
 
 from .requests import Request
 
@@ -15,19 +17,33 @@ class Leader(NamedTuple):
     length: int  # how far it has to get
 
 
-def find_leader(request: Request, ahead: Iterable[Request], page_size: int) -> Leader | None:
-    """The first of the running requests ahead that has yet to compute enough of this one's pages."""
-    chain, start = request.chain, request.num_computed
-    gain = min((len(chain.tokens) - start) // 2, _WORTH_A_STEP)
-    fewest = (start + max(gain, 1) + page_size - 1) // page_size
-    if fewest > (most := chain.reusable_pages()):
+class Leaders:
+    """The running requests by the next page that each will fill. It holds until a step is committed."""
+
+    def __init__(self, running: Iterable[Request], page_size: int) -> None:
+        self._page_size = page_size
+        self._by_next_page: dict[Hashable, list[Request]] = {}
+        for request in running:
+            self.add(request)
+
+    def add(self, request: Request) -> None:
+        if (index := request.num_computed // self._page_size) < len(request.token_ids) // self._page_size:
+            self._by_next_page.setdefault(request.chain.key(index), []).append(request)
+
+    def find(self, request: Request) -> Leader | None:
+        """A running request ahead that has yet to compute enough of this one's pages."""
+        chain, start, page_size = request.chain, request.num_computed, self._page_size
+        gain = min((len(chain.tokens) - start) // 2, _WORTH_A_STEP)
+        fewest = ceil_div(start + max(gain, 1), page_size)
+        if not self._by_next_page or fewest > (most := chain.reusable_pages()):
+            return None
+        for index in range(most):
+            for other in self._by_next_page.get(chain.key(index), ()):
+                if other.state == "running" and other < request:
+                    counts = range(fewest, min(most, len(other.token_ids) // page_size) + 1)
+                    if (length := _common_pages(request, other, counts) * page_size) > other.num_computed:
+                        return Leader(other, length)
         return None
-    for other in ahead:
-        if other.num_computed < most * page_size and other.token_ids[0] == chain.tokens[0]:
-            common = _common_pages(request, other, range(fewest, min(most, len(other.token_ids) // page_size) + 1))
-            if common * page_size > other.num_computed:
-                return Leader(other, common * page_size)
-    return None
 
 
 def _common_pages(request: Request, other: Request, counts: range) -> int:

@@ -92,7 +92,8 @@ def test_the_ways_a_request_ends(host_model):
     stopped_last = engine.add(PROMPT, max_tokens=1, stop_tokens=reply)
     at_the_context = engine.add([1] * 126, max_tokens=50)
     engine.cancel(unstarted)
-    engine.step()
+    while not cancelled.tokens:  # It first waits for the pages that it shares with the one ahead.
+        engine.step()
     engine.cancel(cancelled)
     finish(engine)
     engine.cancel(stopped)
