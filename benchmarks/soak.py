@@ -11,8 +11,8 @@ import numpy as np
 import baracuda as bc
 from baracuda import models
 
+from .random_weights import random_model
 from .serving import LLAMA_3_8B
-from .workloads.engine import random_model
 
 _TINY = LLAMA_3_8B | {
     "vocab_size": 512,

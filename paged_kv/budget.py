@@ -35,7 +35,7 @@ def chunk_lengths(ledger: PageLedger, batch: list[Request], backlogs: Int32s, bu
     more = share_out(more, budget - len(batch))
     for group in ledger.groups:
         more = group.affordable(_growth(batch, np.ones_like(more)), more, drafts=False)
-    return (more + 1).astype(np.int32)
+    return more.astype(np.int32) + 1
 
 
 def draft_lengths(

@@ -122,7 +122,9 @@ class WindowGroup(Group):
         return min(ceil_div(known, self.page_size) - self._first(held), self._span)
 
     def _new_pages(self, growth: Growth) -> np.ndarray:
-        return ceil_div(growth.starts + growth.counts, self.page_size) - ceil_div(growth.starts, self.page_size)
+        held = ceil_div(growth.starts, self.page_size)
+        pages: np.ndarray = ceil_div(growth.starts + growth.counts, self.page_size) - held
+        return pages
 
     def _tails(self, growth: Growth) -> tuple[list[int], list[int]]:
         """Of the part-filled last pages that get tokens: the sequences that need a copy, and the pages that do not.

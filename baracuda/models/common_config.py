@@ -74,7 +74,7 @@ def common_config(
         raise bad_value("num_key_value_heads", f"a divisor of num_attention_heads ({heads})", kv_heads)
     head_dim = head_dim or read_head_dim(raw)
     rope = rope or read_rope(raw, head_dim)
-    usual = {
+    usual: dict[str, Any] = {
         "vocab_size": raw.integer("vocab_size"),
         "hidden_size": raw.integer("hidden_size"),
         "intermediate_size": raw.integer("intermediate_size", fields.get("intermediate_size")),

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -98,6 +98,6 @@ def _checked_bias(given: Any) -> dict[int, float]:
     if not isinstance(given, Mapping):
         raise InvalidInput(f"Sampling: expected logit_bias to be a dict of ids and numbers, got {given!r:.60}")
     for value in given.values():
-        if not (isinstance(value, Real) and (abs(value) <= _HUGE or value == -np.inf)):
+        if not (isinstance(value, Real) and (abs(cast(float, value)) <= _HUGE or value == -np.inf)):
             raise InvalidInput(f"Sampling: expected each value of logit_bias to be finite or -inf, got {value!r}")
     return {whole_number("Sampling", "each id of logit_bias", id_): float(value) for id_, value in given.items()}

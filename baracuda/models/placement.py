@@ -114,7 +114,7 @@ class Placement:
         else:
             target = self.device.empty((rows, k), self.dtype)
         for piece in pieces:
-            if not (first.can_join(piece) if isinstance(first, bc.Weight) else isinstance(piece, np.ndarray)):  # type: ignore[arg-type]
+            if not (first.can_join(piece) if isinstance(first, bc.Weight) else isinstance(piece, np.ndarray)):
                 raise bc.Unsupported(
                     f"model: expected the gate and up matrices of all experts in {name} to be stored alike; "
                     "a mix of formats, or an order of columns for each (desc_act), is not read"

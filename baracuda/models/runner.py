@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -58,8 +58,8 @@ class StepRunner:
             self._forward.update(self._plans[kind], step)
         else:
             # Capacities keep the graphs of a decode size valid; the plans of other steps grow as they need.
-            capacities = {"max_seqs": size, "max_q_tokens": size, "max_pages": size * self._pages_per_request}
-            capacities["max_q_len"] = 1
+            pages = size * self._pages_per_request
+            capacities: dict[str, Any] = {"max_seqs": size, "max_q_tokens": size, "max_q_len": 1, "max_pages": pages}
             self._plans[kind] = self._forward.plan(step, kind.cascade, **capacities if size else {})
         self._planned, self._unfinished = step, False
 

@@ -194,6 +194,7 @@ class Sampler:
 
     def _sample(self, logits: bc.Array, needs: Needs) -> bc.Array:
         rows = len(logits)
+        settings: dict[str, Any]
         if needs.draws:
             settings = self._columns(rows, (*_FILTERS, "seed")) | {"step": self._inputs.first(rows, "position")}
         else:

@@ -1,7 +1,6 @@
 """Whole models with random weights, host work included: our `Engine`, and vLLM with our attention backend."""
 
 import gc
-import itertools
 import statistics
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -13,8 +12,9 @@ import baracuda as bc
 from baracuda import models
 
 from .. import serving
-from ..data import Random, default_dtype
+from ..data import default_dtype
 from ..peers import llama_cpp, vllm_engine
+from ..random_weights import random_model
 from ..serving import LLAMA_3_8B, STEP_CONTEXT, Generate
 from ..timing import queued_us, release_cuda_memory, wall_us
 from ..workload import OURS, Case, Ratio, Workload, WrongResult
@@ -30,29 +30,10 @@ SMOLLM2_135M = LLAMA_3_8B | {
     "tie_word_embeddings": True,
 }
 _STEPS = 24
-_SHIFT = 1000
 
 Job = Callable[[Generate], float]
 Timed = Callable[[models.Model], tuple[float, models.Generation]]
 """Times a model, and also returns a greedy request by which to check it."""
-
-
-def random_model(config: dict[str, Any], device: Any, dtype: str) -> models.Model:
-    """The weights are 16-bit values whatever type holds them, so an f32 model is the reference for a 16-bit one."""
-    shape, starts = models.ModelConfig.from_dict(config), itertools.count(0, _SHIFT)
-    largest = max(shape.vocab_size, 2 * shape.intermediate_size, 3 * shape.hidden_size) * shape.hidden_size
-    # Each matrix is a copy of its own stretch of one random array, which is far quicker than drawing them all.
-    size = largest + _SHIFT * (4 * shape.num_layers + 2)
-    pool = Random(device, [size], default_dtype(device), transform=lambda x: x / 100).array
-
-    def weights(shapes: dict[str, tuple[int, ...]]) -> tuple[bc.Array, ...]:
-        rows, row = sum(rows for rows, *_ in shapes.values()), next(iter(shapes.values()))[1:]
-        if not row:
-            return (device.array(np.ones(rows), dtype),)
-        matrix = pool[next(starts) :][: rows * row[0]].reshape(rows, -1)
-        return (bc.dense.cast(matrix, dtype),)
-
-    return models.Model(shape, weights)
 
 
 def decode_us(model: models.Model, seqs: int, context: int) -> tuple[float, models.Generation]:

@@ -1,6 +1,5 @@
 """A decode step of a model with experts, and of a hybrid, through `Engine` with random weights."""
 
-import itertools
 import math
 from functools import partial
 from typing import Any
@@ -10,9 +9,10 @@ import numpy as np
 import baracuda as bc
 from baracuda import models
 from baracuda.models.layers.base import KV, State
-from baracuda.models.tensors import Conversion, Shape, zeros
+from baracuda.models.layers.experts import Experts
 
-from ..data import Random, default_dtype
+from ..data import default_dtype
+from ..random_weights import outline, random_model
 from ..serving import STEP_CONTEXT
 from ..workload import Case, Limit, Ratio, Workload, WrongResult
 from .engine import decode_us
@@ -52,33 +52,15 @@ QWEN3_5_9B = {
 }
 _H100_BYTES_PER_US = 3.09e6
 _FLOOR = "bytes at 3.09 TB/s"
-_SHIFT = 1000
-
-
-def random_model(config: models.ModelConfig, device: bc.Device, dtype: str) -> models.Model:
-    """Each matrix is a copy of its own stretch of one random array. Vectors are ones, but for norms with an offset."""
-    shapes, starts = list(_outline(config)[1].values()), itertools.count(0, _SHIFT)
-    size = max(map(math.prod, shapes)) + _SHIFT * len(shapes)
-    pool = Random(device, [size], default_dtype(device), transform=lambda x: x / 100).array
-
-    def weights(shapes: dict[str, Shape], convert: Conversion | None = None) -> tuple[bc.Array, ...]:
-        shape, name = _placed_shape(shapes, convert), next(iter(shapes))
-        if len(shape) == 1:
-            has_offset = config.family.norm_offset and name.endswith("norm.weight") and "linear_attn" not in name
-            return (device.array(np.full(shape, 0.0 if has_offset else 1.0), "float32" if convert else dtype),)
-        rows = pool[next(starts) :][: math.prod(shape)].reshape(-1, shape[-1])
-        return (bc.dense.cast(rows, dtype).reshape(shape),)
-
-    return models.Model(config, weights)
 
 
 def step_bytes(config: models.ModelConfig, context: int) -> int:
     """What a 16-bit step of one sequence must move: its matrices and KV once, and its recurrent states in and out."""
-    model, shapes = _outline(config)
-    experts = getattr(config.family, "experts", None)
+    model, shapes = outline(config)
+    top_k = max(layer.mlp.config.top_k if isinstance(layer.mlp, Experts) else 0 for layer in model.layers)
     if not config.tied_embeddings:
         del shapes["model.embed_tokens.weight"]
-    total = 2 * sum(math.prod(shape[-2:]) * (experts.top_k if len(shape) == 3 else 1) for shape in shapes.values())
+    total = 2 * sum(math.prod(shape[-2:]) * (top_k if len(shape) == 3 else 1) for shape in shapes.values())
     for cache in (layer.mixer.cache for layer in model.layers):
         if isinstance(cache, KV):
             total += 2 * 2 * context * cache.num_kv_heads * cache.head_dim
@@ -94,7 +76,7 @@ def step_case(raw: dict[str, Any], device_name: str = "cuda", context: int = STE
     def ours() -> float:
         """The model would not fit in float32, so its decoded tokens are checked against its own prefill."""
         device = bc.device(device_name)
-        model = random_model(config, device, "float32" if device.backend == "cpu" else default_dtype(device))
+        model = random_model(raw, device, "float32" if device.backend == "cpu" else default_dtype(device))
         us, request = decode_us(model, 1, context)
         logits = models.logits(model, request.prompt + request.tokens[:-1])[len(request.prompt) - 1 :]
         # Rounding may swap near ties, and experts; a wrong token would lie about four deviations below the best.
@@ -104,25 +86,6 @@ def step_case(raw: dict[str, Any], device_name: str = "cuda", context: int = STE
         return us
 
     return Case(ours, controls={_FLOOR: lambda: nbytes / _H100_BYTES_PER_US}, nbytes=nbytes)
-
-
-def _outline(config: models.ModelConfig) -> tuple[models.Model, dict[str, Shape]]:
-    """The model with placeholders for weights, and the shape of each array that it asks for."""
-    asked, placeholder = {}, bc.device("cpu").array(np.zeros(1, np.float32))
-
-    def record(shapes: dict[str, Shape], convert: Conversion | None = None) -> tuple[bc.Array, ...]:
-        asked[next(iter(shapes))] = _placed_shape(shapes, convert)
-        return (placeholder,)
-
-    return models.Model(config, record), asked
-
-
-def _placed_shape(shapes: dict[str, Shape], convert: Conversion | None) -> Shape:
-    if convert is not None:
-        return convert(*map(zeros, shapes.values())).shape
-    first = next(iter(shapes.values()))
-    axis = 1 if len(first) == 3 else 0
-    return (*first[:axis], sum(shape[axis] for shape in shapes.values()), *first[axis + 1 :])
 
 
 WORKLOADS = [

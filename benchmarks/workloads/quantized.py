@@ -11,8 +11,8 @@ import numpy as np
 
 import baracuda as bc
 from baracuda import models
-from baracuda.models.model import WeightSource
 from baracuda.models.placement import Placement
+from baracuda.models.tensors import Conversion
 
 from ..data import Random, default_dtype, to_numpy
 from ..peers import llama_cpp, vllm_engine
@@ -33,12 +33,14 @@ Shapes = dict[str, tuple[int, ...]]
 class SharedWeights:
     """Makes models of any float type over one copy of the quantised matrices."""
 
-    def __init__(self, config: models.ModelConfig, source: WeightSource) -> None:
+    def __init__(
+        self, config: models.ModelConfig, source: Callable[[Shapes], tuple[bc.Array | bc.Weight, ...]]
+    ) -> None:
         self._config, self._source = config, source
         self._made: dict[tuple[str, ...], tuple[bc.Array | bc.Weight, ...]] = {}
 
     def model(self, dtype: str) -> models.Model:
-        def weights(shapes: Shapes) -> tuple[bc.Array | bc.Weight, ...]:
+        def weights(shapes: Shapes, convert: Conversion | None = None) -> tuple[bc.Array | bc.Weight, ...]:
             if (names := tuple(shapes)) not in self._made:
                 self._made[names] = self._source(shapes)
             return tuple(b if isinstance(b, bc.Weight) else bc.dense.cast(b, dtype) for b in self._made[names])

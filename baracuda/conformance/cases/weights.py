@@ -18,6 +18,7 @@ from ...quantized.gguf_blocks import FORMATS
 from ..checker import Case, Comparison, poisoned
 
 _Problem = tuple[str, DType, tuple[int, ...]]
+_Fp8Problem = tuple[int, DType, tuple[int, ...]]
 # Where a block has its f16 scales, if not at its start.
 _SCALES_AT = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
 
@@ -176,8 +177,8 @@ _EXPERTS: list[_Problem] = [
 ]
 _INT8_EXPERTS: list[_Problem] = [("Q4_K", F16, (70, 2, 2, 72, 512)), ("zeros_6_16", BF16, (9, 2, 3, 35, 77))]
 # With the weights' group, and x's type. Long rows give split-K, in which the ring of stages wraps.
-_FP8_LINEAR = [(0, E4M3, (50, 72, 9232)), (128, BF16, (50, 72, 18448)), (256, BF16, (150, 328, 528))]
-_FP8_EXPERTS = [(128, BF16, (200, 2, 4, 264, 912)), (0, E4M3, (13, 3, 7, 72, 272))]
+_FP8_LINEAR: list[_Fp8Problem] = [(0, E4M3, (50, 72, 9232)), (128, BF16, (50, 72, 18448)), (256, BF16, (150, 328, 528))]
+_FP8_EXPERTS: list[_Fp8Problem] = [(128, BF16, (200, 2, 4, 264, 912)), (0, E4M3, (13, 3, 7, 72, 272))]
 # (V, D)
 _EMBEDDING: list[_Problem] = [("Q6_K", F32, (20, 512)), ("Q5_1", BF16, (20, 96)), ("zeros_3_16", F16, (20, 37))]
 

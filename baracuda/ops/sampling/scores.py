@@ -18,7 +18,7 @@ _THREADS = {"cuda": 1024, "wgpu": 256}
 
 @functools.cache
 def logprobs_kernel(backend: str, dtype: DType) -> Kernel:
-    arguments = [
+    arguments: list[Buffer | Scalar] = [
         Buffer("logits", dtype),
         *(Buffer(name, I32) for name in ("ids", "top_ids")),
         *(Buffer(name, F32, write=True) for name in ("chosen", "top")),
