@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from prerequisites import require_module
+from prerequisites import EXHAUSTIVE, require_module
 from safetensors.numpy import load_file, save
+from stand_in import H100, StandIn
 from tiny_models import CONFIG, finish, write_checkpoint, write_files
 
 import baracuda as bc
 from baracuda import models
+from baracuda.backends import Graph
 from baracuda.models.families import MODEL_TYPES
 from baracuda.models.forward import ForwardPass
-from baracuda.models.layers.base import State
 
 SHAPE = {name: value for name, value in CONFIG.items() if name not in ("architectures", "model_type")}
 SHAPE |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
@@ -84,8 +85,8 @@ FAMILIES = {
         },
     ),
 }
-# On a software adapter the engine runs only these, which between them have each kind of layer.
-SERVED_IN_SOFTWARE = {"gemma3"}
+# On a software adapter the engine usually runs only these, which between them have each kind of layer.
+SERVED_IN_SOFTWARE = {"gemma3", "deepseek", "qwen3-next", "granite"}
 
 
 class Saved(NamedTuple):
@@ -134,7 +135,7 @@ def test_logits_equal_transformers(saved, device):
 
 
 def test_replies_equal_transformers_when_chunked_shared_and_pre_empted(saved, device, monkeypatch):
-    if device.limits.software and saved.name not in SERVED_IN_SOFTWARE:
+    if device.limits.software and saved.name not in SERVED_IN_SOFTWARE and not EXHAUSTIVE:
         pytest.skip("slow on a software adapter")
     model, rng = models.Model.load(saved.folder, device=device, dtype="float32"), np.random.default_rng(1)
     engine = models.Engine(model, cache_tokens=64, page_size=4, max_running=4, max_step_tokens=13)
@@ -142,10 +143,13 @@ def test_replies_equal_transformers_when_chunked_shared_and_pre_empted(saved, de
     requests = [engine.add(prompts[0], max_tokens=2)]
     finish(engine)
     requests += [engine.add(prompt, max_tokens=6 + 3 * i) for i, prompt in enumerate(prompts)]
-    finish(engine)
+    moved = 0
+    while engine.has_work:
+        engine.step()
+        if engine.scheduler.counts().steps % 8 == 0:
+            moved += engine.cache.defragment().pages_moved
     counts = engine.scheduler.counts()
-    assert counts.preemptions > 0
-    assert counts.cached_tokens > 0 or any(isinstance(layer.mixer.cache, State) for layer in model.layers)
+    assert counts.preemptions > 0 and counts.cached_tokens > 0 and moved > 0
     for request in requests:
         assert len(request.tokens) == request.max_tokens
         logits = saved.expected(request.prompt + request.tokens[:-1])[len(request.prompt) - 1 :]
@@ -156,6 +160,26 @@ def test_replies_equal_transformers_when_chunked_shared_and_pre_empted(saved, de
         first = [next(tokens) for _ in range(3)]
         monkeypatch.delattr(ForwardPass, "run")
         assert [*first, *tokens] == requests[3].tokens
+
+
+class CountsReplays(StandIn):
+    replays = 0
+
+    def capture(self, record):
+        return Graph(lambda: setattr(self, "replays", self.replays + 1), record())
+
+
+@pytest.mark.parametrize("seqs", [1, 3])
+def test_a_decode_step_on_cuda_launches_one_graph_and_nothing_else(saved, seqs):
+    device = CountsReplays(H100)
+    engine = models.Engine(models.Model.load(saved.folder, device=device, dtype="bfloat16"), cache_tokens=256)
+    requests = [engine.add(IDS[first:], max_tokens=20) for first in range(seqs)]
+    while any(len(request.tokens) < 2 for request in requests):
+        engine.step()
+    device.launches, device.replays = [], 0
+    for _ in range(12):  # past the end of a page
+        assert len(engine.step()) == seqs
+    assert (len(device.launches), device.replays) == (0, 12)
 
 
 @pytest.mark.parametrize(
