@@ -44,9 +44,9 @@ class Tensor:
         values = self.read(rows)
         return values.numpy() if isinstance(values, bc.Weight) else values
 
-    def pieces(self, most_rows: int | None = None) -> list[slice]:
+    def pieces(self, max_rows: int | None = None) -> list[slice]:
         """Runs of rows that are small enough to hold in any form."""
-        step = aligned_rows(min(_PIECE_VALUES // math.prod(self.shape[1:]), most_rows or _PIECE_VALUES))
+        step = aligned_rows(min(_PIECE_VALUES // math.prod(self.shape[1:]), max_rows or _PIECE_VALUES))
         return cut_rows(self.shape[0], step)
 
     def numpy(self) -> NDArray[Any]:
@@ -154,8 +154,8 @@ def _join(runs: Sequence[tuple[Tensor, slice]]) -> Tensor:
     return Tensor((starts[-1], *runs[0][0].shape[1:]), read, bits)
 
 
-def aligned_rows(most: int) -> int:
-    return max(most // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+def aligned_rows(max_rows: int) -> int:
+    return max(max_rows // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
 
 
 def cut_rows(count: int, step: int) -> list[slice]:

@@ -82,8 +82,9 @@ class QuantizedMma(GemmKernel):
         if 2 * _Stage(desc.encoding, tiling).nbytes > limits.shared_bytes:
             tiling = replace(tiling, block_k=tiling.block_k // 2)
         # Two blocks share a multiprocessor, if there are that many.
-        room = limits.shared_bytes // (2 if tiles_m * shape.n > columns * limits.multiprocessors else 1)
-        return replace(tiling, stages=max(2, min(_MAX_STAGES, room // _Stage(desc.encoding, tiling).nbytes)))
+        shared_budget = limits.shared_bytes // (2 if tiles_m * shape.n > columns * limits.multiprocessors else 1)
+        stages = shared_budget // _Stage(desc.encoding, tiling).nbytes
+        return replace(tiling, stages=max(2, min(_MAX_STAGES, stages)))
 
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
         assert desc.encoding is not None and isinstance(tiling, DeepTiling)
