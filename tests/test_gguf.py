@@ -12,6 +12,7 @@ from tiny_models import write_checkpoint, write_files
 import baracuda as bc
 from baracuda import cli, models
 from baracuda.models.gguf import header
+from benchmarks import gguf_agreement
 
 IDS = np.random.default_rng(0).integers(0, 258, 12)
 WIDE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -284,3 +285,16 @@ def test_generate_reads_a_file_and_says_what_it_needs(folder, capsys):
     assert replies[0].out == replies[1].out != ""
     # 94,464 values in blocks of 34 bytes for 32, and five norms; 2 layers of 2 KV heads of 16, for K and V.
     assert "101.6 kB for its weights and 32.8 kB for a cache of 64 tokens" in replies[1].err
+
+
+@pytest.mark.parametrize("bos", [[], [256]])
+def test_the_comparison_with_llama_cpp_scores_the_second_half_of_each_whole_stretch(folder, bos):
+    path = write_gguf(folder, metadata={"tokenizer.ggml.add_bos_token": bool(bos)}, types=mixed)
+    (text := folder / "text.txt").write_text("Why is the sky blue?")
+    model, ids, surprises = models.Model.load(path, device="cpu"), models.Tokenizer(path).encode(text.read_text()), []
+    for place in (5, 6, 7, 13, 14, 15):
+        odds = np.exp(models.logits(model, bos + ids[place // 8 * 8 + len(bos) : place])[-1])
+        surprises.append(-np.log(odds[ids[place]] / odds.sum()))
+    options, exact = [str(path), "--text", str(text), "--context", "8", "--device", "cpu"], np.exp(np.mean(surprises))
+    statuses = [gguf_agreement.main([*options, "--expect", str(exact * factor)]) for factor in (0.989, 0.991, 1.011)]
+    assert statuses == [1, 0, 1]
