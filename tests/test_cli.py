@@ -89,7 +89,7 @@ def test_kv_dtype_reaches_the_cache(generate):
     ("start", "between", "end"), [("", "\n", "\n"), ("\ufeff", "\r\n", "\r\n"), ("\n", "\n\n \t\n", ""), ("", "\r", "")]
 )
 def test_a_prompts_file_gives_each_prompt_its_own_reply(generate, batch, start, between, end):
-    expected = [{"prompt": prompt, "text": generate(prompt)[1]} for prompt in PROMPTS]
+    expected = [{"prompt": prompt, "text": generate(prompt)[1], "finish_reason": "length"} for prompt in PROMPTS]
     assert batch((start + between.join(PROMPTS) + end).encode())[:2] == (0, expected)
 
 
@@ -121,7 +121,9 @@ def test_unreadable_standard_input_is_refused(generate, stdin, content, argument
 def test_json_lines_hold_prompts_or_chats(generate, batch):
     text, chat = "two\nlines é", [{"role": "user", "content": "two\nlines é"}]
     content = "\r\n\r\n".join(map(json.dumps, [{"id": 7, "prompt": text}, text, {"messages": chat}])).encode()
-    expected = [{"prompt": prompt, "text": generate(text)[1]} for prompt in (text, text, chat)]
+    expected = [
+        {"prompt": prompt, "text": generate(text)[1], "finish_reason": "length"} for prompt in (text, text, chat)
+    ]
     assert batch(content, name="p.JSONL")[:2] == batch(content, "--format", "jsonl")[:2] == (0, expected)
     assert batch(b'"a"', "--format", "text", name="p.jsonl")[1][0]["prompt"] == '"a"'
     assert "line 5: expected text with --raw" in batch(content, "--raw", name="p.jsonl")[2]

@@ -44,6 +44,15 @@ def write_checkpoint(folder, **changes):
     return folder
 
 
+def write_chat_checkpoint(folder, **changes):
+    """Its template shows every message, and has a switch for thinking."""
+    template = (
+        "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}"
+        "[assistant]{% if enable_thinking %}[think]{% endif %}"
+    )
+    return write_files(write_checkpoint(folder, **changes), {"tokenizer_config.json": {"chat_template": template}})
+
+
 def write_files(folder, files):
     """Text and bytes are written as they are, None removes a file, and anything else becomes JSON."""
     for name, content in files.items():

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import Error
-from . import check, devices, generate, source, warm
+from . import chat, check, devices, generate, source, warm
 
 __all__ = ["main"]
 
-_COMMANDS = {"generate": generate, "check": check, "devices": devices, "warm": warm, "source": source}
+_COMMANDS = {"generate": generate, "chat": chat, "check": check, "devices": devices, "warm": warm, "source": source}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

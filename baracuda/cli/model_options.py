@@ -12,7 +12,7 @@ from .terminal import add_device_option, positive
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser, batches: bool = True) -> None:
     parser.add_argument(
         "--model",
         default=DEFAULT_MODEL,
@@ -30,9 +30,10 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         type=_dtype_among(dtypes.FLOATS + dtypes.QUANTIZED),
         help="those, float8_e4m3fn, float8_e5m2 or int8 (default: as --dtype)",
     )
-    parser.add_argument(
-        "--batch-size", metavar="N", type=positive, default=64, help="prompts that run at once (default: %(default)s)"
-    )
+    if batches:
+        parser.add_argument(
+            "--batch-size", metavar="N", type=positive, default=64, help="prompts that run at once (default: 64)"
+        )
 
 
 def _dtype_among(allowed: tuple[dtypes.DType, ...]) -> Callable[[str], dtypes.DType]:

@@ -1,6 +1,7 @@
 """What the commands share: options, and progress on stderr so that stdout holds results only."""
 
 import argparse
+import io
 import sys
 
 from rich.console import Console
@@ -15,6 +16,11 @@ def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
     return int(text)
+
+
+def write_utf8() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def progress_bar() -> Progress:
