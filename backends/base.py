@@ -221,6 +221,11 @@ class Device(ABC):
             start, raw = self._read_around(array, stream)
             return np.asarray(_elements(array, raw, start), order="C")
 
+    def read_later(self, arrays: Sequence[Array]) -> Callable[[], list[HostArray]]:
+        """A function that gives these contiguous arrays as the work queued so far leaves them, whatever follows it."""
+        values = [self.read(array) for array in arrays]
+        return lambda: values
+
     def write(self, array: Array, host: HostArray, stream: int | None = None) -> None:
         if not array.size:
             return

@@ -59,6 +59,7 @@ def _as_cupy_stream(handle: int, index: int) -> Any:
 class _Spares(threading.local):
     def __init__(self) -> None:
         self.blocks: dict[tuple[int, int], Array] = {}
+        self.of_graph: dict[tuple[int | None, int], Array] | None = None  # while the thread is inside `capture`
 
 
 class CudaDevice(Device):
@@ -138,6 +139,11 @@ class CudaDevice(Device):
             self._quarantine.note_work(handle)
 
     def scratch(self, index: int, nbytes: int, stream: int | None) -> Array:
+        if (own := self._spares.of_graph) is not None:
+            # A graph keeps all its scratch, so without this a model's would hold as much again for each layer.
+            if (stream, index) not in own or own[stream, index].nbytes < nbytes:
+                own[stream, index] = super().scratch(index, nbytes, stream)
+            return own[stream, index]
         # A thread's calls on one stream follow one another, but a graph may run at any time.
         if nbytes > _SPARE_BYTES or stream is None or (stream and is_capturing(stream)):
             return super().scratch(index, nbytes, stream)
@@ -172,6 +178,22 @@ class CudaDevice(Device):
 
         return wait
 
+    def read_later(self, arrays: Sequence[Array]) -> Callable[[], list[HostArray]]:
+        copies = [self.allocate(array.shape, array.dtype, None) for array in arrays]
+        with self._on(None) as (handle, _):
+            for array, copy in zip(arrays, copies, strict=True):
+                if array.size:
+                    check(driver.cuMemcpyDtoDAsync(copy.address, array.address, array.nbytes, handle))
+            self._quarantine.note_work(handle)
+        wait = self.fence(handle)
+
+        def read() -> list[HostArray]:
+            # On the side stream, the host waits for none of the work that was queued since.
+            wait(self._side_stream.ptr)
+            return [self.read(copy, self._side_stream.ptr) for copy in copies]
+
+        return read
+
     def synchronize(self) -> None:
         with current(self._context):
             check(driver.cuCtxSynchronize())
@@ -187,8 +209,10 @@ class CudaDevice(Device):
             stream.begin_capture()
             try:
                 _recorders.add(threading.get_ident())
+                self._spares.of_graph = {}
                 result = record()
             finally:
+                self._spares.of_graph = None
                 _recorders.discard(threading.get_ident())
                 graph = stream.end_capture()
 

@@ -3,7 +3,8 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -13,19 +14,35 @@ from baracuda.layouts import integer_array, whole_number
 from baracuda.paged_kv import Request, Step, atomic
 from baracuda.paged_kv.prefix import Salt
 
+from .drafters import Drafter, ModelDrafter, NgramDrafter
 from .forward import make_cache, overflow_advice
 from .generation import Generation, Sampling, check_vocabulary
 from .model import Model
-from .runner import StepRunner
+from .runner import Launch, StepRunner
+from .sampler import Choice
 
 _GREEDY = Sampling()
 _STAND_IN = 0
+_MAX_DRAFT_TOKENS = 32
+# Where the host can wait for one step while the next is queued behind it.
+_RUNS_AHEAD = ("cuda",)
+
+
+@dataclass(eq=False)
+class _Flight:
+    """A step on the device, committed with stand-ins for the tokens that it chooses."""
+
+    launch: Launch
+    # Requests that had started again by the time it was committed, and for which it counts for nothing.
+    void: frozenset[Generation] = frozenset()
+    followed: bool = False  # whether a launch behind it has been tried
 
 
 class Engine:
     """Serves many requests from one model and one pool of `cache_tokens` tokens of KV.
 
     A step holds up to `max_running` requests and `max_step_tokens` tokens; longer prompts go in chunks.
+    With a `draft`, which is "ngram" or a smaller model, it also verifies up to `draft_tokens` guesses for each reply.
     """
 
     def __init__(
@@ -37,13 +54,16 @@ class Engine:
         page_size: int = 16,
         max_running: int = 64,
         max_step_tokens: int | None = None,
+        draft: Literal["ngram"] | Model | None = None,
+        draft_tokens: int = 4,
     ) -> None:
         if not isinstance(model, Model):
             raise bc.InvalidInput(f"Engine: expected a Model, as from Model.load, got {model!r:.60}")
         self.model = model
         page_size = whole_number("Engine", "page_size", page_size, 1)
         num_pages = ceil_div(whole_number("Engine", "cache_tokens", cache_tokens, 1), page_size)
-        limit, row_bytes = model.device.limits.binding_bytes, 4 * model.config.vocab_size
+        draft_tokens = _checked_draft_tokens(model, draft, draft_tokens)
+        limit, row_bytes = model.device.limits.binding_bytes, 4 * model.config.vocab_size * (draft_tokens + 1)
         if whole_number("Engine", "max_running", max_running, 1) * row_bytes > limit:
             raise bc.Unsupported(
                 f"Engine: the logits of {max_running} requests are beyond the binding limit of {model.device.name}, "
@@ -52,21 +72,28 @@ class Engine:
         if max_step_tokens is None:
             # Off CUDA, a short step keeps clear of the driver's watchdog and the binding limit.
             max_step_tokens = 2048 if model.device.backend == "cuda" else 256
-        max_step_tokens = whole_number("Engine", "max_step_tokens", max_step_tokens, 1)
-        sizes = {"max_seqs": min(max_running, max_step_tokens), "max_step_tokens": max_step_tokens}
+        max_tokens = min(whole_number("Engine", "max_step_tokens", max_step_tokens, 1), num_pages * page_size)
+        max_requests = min(max_running, max_tokens)
+        sizes = {"max_seqs": max_requests, "max_step_tokens": max_tokens, "draft_tokens": draft_tokens}
         self.cache = make_cache(model, num_pages, page_size, kv_dtype, **sizes)
-        self.scheduler = bc.ContinuousBatchScheduler(
-            self.cache, max_step_tokens=max_step_tokens, max_running=max_running
-        )
-        max_tokens = min(self.scheduler.max_step_tokens, num_pages * page_size)
+        # With no room kept for replies to grow, a full pool pre-empts each newcomer, and computes its prompt twice.
+        manager = bc.BlockManager(self.cache, reserved_pages=min(2 * max_requests, num_pages // 32))
+        self.scheduler = bc.ContinuousBatchScheduler(manager, max_step_tokens=max_step_tokens, max_running=max_running)
+        # Drafts follow from the last step's tokens, so the host needs those first.
+        overlaps = draft is None and model.device.backend in _RUNS_AHEAD
+        self._drafter: Drafter | None = None if draft is None else NgramDrafter(draft_tokens)
         try:
-            self._runner = StepRunner(model, self.cache, max_tokens, min(self.scheduler.max_running, max_tokens))
+            self._runner = StepRunner(
+                model, self.cache, max_tokens, max_requests, draft_tokens=draft_tokens, overlaps=overlaps
+            )
+            if isinstance(draft, Model):
+                self._drafter = ModelDrafter(draft, draft_tokens, num_pages, page_size, max_tokens, max_requests)
         except MemoryError as error:
             raise bc.Unsupported(f"Engine: the buffers for steps of {max_tokens} tokens do not fit memory") from error
         self._journal = self.cache.ledger.journal
         self._scheduled: dict[Generation, Request] = {}  # every request that has not ended
-        # The step on the device. Between calls of `step` there is none, unless one was interrupted.
-        self._in_flight: Step | None = None
+        self._in_flight: _Flight | None = None
+        self._drafted = self._accepted = 0
         self._unreported: list[Generation] = []
         self._abandoned: dict[Generation, None] = {}  # still to be cancelled
         self._overflow_advice = overflow_advice(model, self.cache)  # None once it has been given
@@ -75,7 +102,13 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work or self._in_flight is not None or bool(self._unreported)
+        return self.scheduler.has_work or self._awaits_tokens() or bool(self._unreported)
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """The share of all verified drafts that were accepted; None before the first."""
+        self._journal.recover()
+        return self._accepted / self._drafted if self._drafted else None
 
     def add(
         self,
@@ -136,11 +169,11 @@ class Engine:
             self._stepping = True
             self._journal.recover()
             self._cancel_abandoned()
-            if self._in_flight is None and not self._unreported and (step := self._schedule()):
-                self._run(step)
-            if self._in_flight is not None:
-                self._schedule()  # the next step, while the device runs this one
-                self._post_process(self._in_flight)
+            if not self._unreported:
+                if self._drafter is None:
+                    self._advance()
+                else:
+                    self._speculate(self._drafter)
             if self._overflow_advice and any(request.finish_reason == "error" for request in self._unreported):
                 advice, self._overflow_advice = self._overflow_advice, None
                 warnings.warn(f"Engine: {advice}", RuntimeWarning, stacklevel=2)
@@ -159,52 +192,130 @@ class Engine:
         next(tokens)  # A generator that has not started does not notice being closed.
         return tokens
 
+    def warm(self) -> None:
+        """Compile every kernel and capture the usual graphs now, so that no request waits for them."""
+        self._note_thread()
+        if self.has_work:
+            raise bc.InvalidInput("warm: expected an engine with no requests, but it has work")
+        if self.model.device.backend == "cpu":
+            return
+        usual = [Generation([0], 1, sampling, frozenset()) for sampling in (_GREEDY, Sampling(temperature=1))]
+        sampling = Sampling(temperature=1, repetition_penalty=2, logit_bias={0: 1})
+        every_option = Generation([0], 1, sampling, frozenset(), top_logprobs=1, allowed=lambda _: [0])
+        seq = self.cache.allocate()
+        try:
+            step = replace(self.cache.reserve_step([seq], [1], [0]), request_ids=[usual[0]], sample_ids=[usual[0]])
+            self._runner.warm(step, usual, [every_option, replace(usual[0], top_logprobs=0)])
+        finally:
+            self.cache.free(seq)
+        if self._drafter is not None:
+            self._drafter.warm()
+
+    def _advance(self) -> None:
+        """Finish one step. While the device runs it, the next is planned, and if possible launched behind it."""
+        if not self._awaits_tokens():
+            self._in_flight = None
+            if step := self._schedule():
+                self._commit(self._runner.launch(step, _sampling(step)))
+        if (flight := self._in_flight) is None:
+            return
+        step, behind = self._schedule(), None
+        if step and self._runner.overlaps and not flight.followed and all(r.allowed is None for r in _sampling(step)):
+            # It overwrites the tokens that it is fed, so after an interrupt it is launched from the host's.
+            flight.followed = True
+            fed = [None if request in flight.void else request for request in flight.launch.step.sample_ids]
+            behind = self._runner.launch(step, _sampling(step), after=fed)
+        self._land(flight, flight.launch.choices(), behind)
+
+    def _speculate(self, drafter: Drafter) -> None:
+        """One step with drafts. Nothing stands until its tokens are back, so an interrupted one is launched again."""
+        decoding = {
+            request: scheduled
+            for request, scheduled in self._scheduled.items()
+            if scheduled.state == "running"
+            and scheduled.num_computed == len(scheduled.token_ids) - 1
+            and len(request.tokens) + 1 < request.max_tokens
+            and request.allowed is None
+        }
+        for request, drafts in drafter.drafts(decoding).items():
+            if drafts:
+                self.scheduler.propose(request, drafts)
+        if step := self._schedule():
+            self._accept(step, self._runner.launch(step, _sampling(step)).choices())
+
+    def _awaits_tokens(self) -> bool:
+        flight = self._in_flight
+        return flight is not None and any(request in self._scheduled for request in flight.launch.step.request_ids)
+
     def _schedule(self) -> Step:
         if step := self.scheduler.current_step():
             self._runner.plan(step)
         return step
 
-    def _run(self, step: Step) -> None:
-        self._runner.launch(step, cast(list[Generation], step.sample_ids))
-        self._commit(step)
-
     @atomic
-    def _commit(self, step: Step) -> None:
+    def _commit(self, launch: Launch, void: frozenset[Generation] = frozenset()) -> None:
         """Stand-ins take the place of the tokens being sampled, so that the next step can be scheduled."""
-        self.scheduler.commit(step, [_STAND_IN] * len(step.sample_ids))
+        self.scheduler.commit(launch.step, [_STAND_IN] * len(launch.sampling))
         self._journal.save(self, "_in_flight")
-        self._in_flight = step
+        self._in_flight = _Flight(launch, void)
 
     @atomic
-    def _post_process(self, step: Step) -> None:
-        """Wait for the step, and put its tokens in the place of their stand-ins."""
-        requests, advanced, going_on = cast(list[Generation], step.sample_ids), [], {}
-        choices = self._runner.read(requests)
-        self._journal.on_undo(_cut_replies, requests, [len(request.tokens) for request in requests])
-        for request, ((token,), logprobs) in zip(requests, choices, strict=True):
+    def _land(self, flight: _Flight, choices: list[Choice], behind: Launch | None) -> None:
+        """The step `behind` is committed only now that its tokens are real, since a commit publishes pages."""
+        chosen = zip(flight.launch.sampling, choices, strict=True)
+        restarted = self._hand_out({request: choice for request, choice in chosen if request not in flight.void})
+        self._journal.save(self, "_in_flight")
+        self._in_flight = None
+        if behind is not None:
+            self._commit(behind, restarted)
+
+    @atomic
+    def _accept(self, step: Step, choices: list[Choice]) -> None:
+        """Keep the accepted drafts, and roll the cache back over the others."""
+        tokens = [token for choice in choices for token in (*choice.tokens[:-1], _STAND_IN)]
+        self.scheduler.commit(step, tokens, [len(choice.tokens) for choice in choices])
+        chosen = dict(zip(_sampling(step), choices, strict=True))
+        if step.num_drafts is not None:
+            self._journal.save(self, "_drafted", "_accepted")
+            for (request, choice), drafted in zip(chosen.items(), step.num_drafts.tolist(), strict=True):
+                self._journal.save(request, "drafted", "accepted")
+                request.drafted += drafted
+                request.accepted += len(choice.tokens) - 1
+            self._drafted += int(step.num_drafts.sum())
+            self._accepted += len(tokens) - len(choices)
+        self._hand_out(chosen)
+
+    def _hand_out(self, chosen: dict[Generation, Choice]) -> frozenset[Generation]:
+        """Extend the replies, and put each one's last token in the place of its stand-in.
+
+        Returns the requests that start again, because pages that they had reused may have held NaN.
+        """
+        advanced, going_on, restarted = [], {}, []
+        self._journal.on_undo(_cut_replies, list(chosen), [len(request.tokens) for request in chosen])
+        for request, choice in chosen.items():
             scheduled = self._scheduled.get(request)
-            if scheduled is None:  # cancelled since
+            if scheduled is None:  # ended since
                 continue
             if scheduled.state == "cancelled":  # through the scheduler
                 self._finish(request, "cancelled")
-            elif token < 0:
-                if self.scheduler.invalidate(scheduled):
-                    continue
-                self._finish(request, "error")
-            elif token in request.stop_tokens:
-                self._finish(request, "stop")
-            else:
-                request.tokens.append(token)
-                if request.logprobs is not None:
-                    request.logprobs += logprobs or ()
+            elif (unkept := _extend_reply(request, choice)) is None:
                 if scheduled.state == "completed":
                     self._finish(request, "length")
                 else:
-                    going_on[request] = token
+                    going_on[request] = choice.tokens[-1]
+            elif unkept >= 0:
+                self._finish(request, "stop")
+            elif self.scheduler.invalidate(scheduled):
+                restarted.append(request)
+                if len(choice.tokens) == 1:
+                    continue
+            else:
+                self._finish(request, "error")
             advanced.append(request)
         self.scheduler.amend(list(going_on), list(going_on.values()))
-        self._journal.save(self, "_in_flight", "_unreported")
-        self._in_flight, self._unreported = None, advanced
+        self._journal.save(self, "_unreported")
+        self._unreported = advanced
+        return frozenset(restarted)
 
     @atomic
     def _add(self, request: Generation, ids: Any, priority: float, salt: str | bytes | None) -> Generation:
@@ -260,6 +371,34 @@ class Engine:
         self._journal.recover()
         if not isinstance(request, Generation) or (request.finish_reason is None and request not in self._scheduled):
             raise bc.InvalidInput(f"{op}: expected a Generation from this engine's add, got {request!r:.60}")
+
+
+def _checked_draft_tokens(model: Model, draft: Any, draft_tokens: Any) -> int:
+    """The most drafts that a request has in a step, which is 0 without a `draft`."""
+    count = whole_number("Engine", "draft_tokens", draft_tokens, 1)
+    if count > _MAX_DRAFT_TOKENS:
+        raise bc.InvalidInput(f"Engine: expected at most {_MAX_DRAFT_TOKENS} draft_tokens, got {count}")
+    if isinstance(draft, Model):
+        if (found := draft.config.vocab_size) != (wanted := model.config.vocab_size):
+            raise bc.InvalidInput(f"Engine: expected a draft model with a vocabulary of {wanted} too, got {found}")
+    elif draft is not None and not (isinstance(draft, str) and draft == "ngram"):
+        raise bc.InvalidInput(f'Engine: expected draft to be "ngram" or a Model, as from Model.load, got {draft!r:.60}')
+    return 0 if draft is None else count
+
+
+def _sampling(step: Step) -> list[Generation]:
+    return cast(list[Generation], step.sample_ids)
+
+
+def _extend_reply(request: Generation, choice: Choice) -> int | None:
+    """Add the chosen tokens up to a stop token or a -1, and return that if there is one."""
+    for index, token in enumerate(choice.tokens):
+        if token < 0 or token in request.stop_tokens:
+            return token
+        request.tokens.append(token)
+        if request.logprobs is not None and choice.logprobs is not None:
+            request.logprobs.append(choice.logprobs[index])
+    return None
 
 
 def _cut_replies(requests: list[Generation], lengths: list[int]) -> None:

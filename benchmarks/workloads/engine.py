@@ -55,6 +55,7 @@ def served_us(job: Job, model: models.Model, cache_bytes: int = serving.CACHE_BY
     config, rng, greedy = model.config, np.random.default_rng(0), []
     token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_dim * model.dtype.itemsize
     engine = models.Engine(model, cache_tokens=cache_bytes // token_bytes, max_running=serving.MAX_RUNNING)
+    engine.warm()  # as vLLM captures its graphs when it starts
 
     def generate(prompts: Sequence[int], replies: Sequence[int], temperature: float) -> float:
         ids, longest = [rng.integers(0, config.vocab_size, length) for length in prompts], int(np.argmax(replies))
