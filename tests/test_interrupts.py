@@ -194,6 +194,23 @@ def test_an_engine_loses_nothing(folder, device):
     assert len(interrupter.tried) > 40
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model_type": "mistral", "sliding_window": 5},
+        {"model_type": "qwen3_5_text", "head_dim": 16, "full_attention_interval": 2, "linear_num_key_heads": 1}
+        | {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    ],
+    ids=["windows", "states"],
+)
+def test_an_engine_loses_no_window_or_state(tmp_path, options):
+    model = models.Model.load(write_checkpoint(tmp_path, architectures=None, **options), device="cpu")
+    model.embedding[0][257].set(np.nan)
+    interrupter = Interrupter(("paged_kv/window", "paged_kv/states", "models/layers", "models/runner"), ("call",))
+    assert generate(model, interrupter.insist) == generate(model, lambda call: call())
+    assert len(interrupter.tried) > 40
+
+
 def test_a_signal_handler_may_cancel_in_the_middle_of_a_step(folder):
     model = models.Model.load(folder, device="cpu")
 
