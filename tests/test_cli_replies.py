@@ -1,6 +1,7 @@
-"""What shapes and ends a reply of `generate`: a system prompt, stop strings and a JSON schema."""
+"""What shapes and ends a reply of `generate`: a system prompt, stop strings, a JSON schema and drafts."""
 
 import json
+import re
 import sys
 
 import jsonschema
@@ -129,3 +130,19 @@ def test_the_missing_extra_is_named(generate, monkeypatch):
 def test_flags_that_make_no_sense_are_refused(generate, flags):
     with pytest.raises(SystemExit, match="2"):
         generate("Hi", *flags)
+
+
+def test_drafts_leave_greedy_replies_as_they_are(generate, batch, folder):
+    prompt = "".join(map(chr, range(32, 127)))  # A reply is bound to repeat one of these.
+    whole = generate(prompt)[1]
+    for draft, rate in (("ngram", r"\d+"), (folder, "100")):
+        status, out, err = generate(prompt, "--draft", draft, "--draft-tokens", 3)
+        assert (status, out) == (0, whole) and re.search(f"; {rate}% of drafts accepted", err)
+    flags = [prompt, "Hi"], f"--stop={whole[12:15]}"
+    status, rows, err = batch(*flags, "--draft", folder)
+    assert (status, rows) == batch(*flags)[:2] and "drafts accepted" in err
+
+
+def test_a_draft_with_another_vocabulary_is_refused_before_the_weights_are_loaded(generate, tmp_path):
+    status, _, err = generate("Hi", "--draft", write_chat_checkpoint(tmp_path, vocab_size=300))
+    assert status == 2 and "got 300" in err and "Loading" not in err

@@ -9,7 +9,7 @@ from typing import Any
 from .. import backends
 from ..errors import InvalidInput
 from ..models import Checkpoint, Engine, Tokenizer
-from .loading import load_engine
+from .loading import add_draft_options, load_engine
 from .model_options import add_model_options
 from .reply import NO_TOKEN, Reply
 from .sampling_options import add_sampling_options, chosen_sampling, describe
@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=_CONTEXT_TOKENS,
         help="the longest conversation, within the model's context (default: %(default)s)",
     )
+    add_draft_options(parser)
     add_sampling_options(parser, "Each replaces that setting of the checkpoint's generation_config.json.")
 
 

@@ -11,10 +11,10 @@ from .. import backends
 from ..errors import InvalidInput
 from ..models import Checkpoint, Engine, Tokenizer
 from .json_schema import JsonGrammar, JsonMasks, read_schema
-from .loading import load_engine
+from .loading import add_draft_options, load_engine
 from .model_options import add_model_options
 from .prompts import FORMATS, Prompt, read_prompt, read_prompts, source_name
-from .reply import NO_TOKEN, Reply
+from .reply import NO_TOKEN, Reply, acceptance_note
 from .sampling_options import add_sampling_options, chosen_sampling
 from .terminal import positive, progress_bar, write_utf8
 
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     end.add_argument("--json-schema", metavar="SCHEMA", help="reply in JSON that fits this schema, or this file's")
     parser.add_argument("--max-tokens", metavar="N", type=positive, default=256, help="in a reply (default: 256)")
     parser.add_argument("--cache-tokens", metavar="N", type=positive, help="the KV pool's size (default: to suit)")
+    add_draft_options(parser)
     add_sampling_options(parser, "Greedy without these. A filter or a seed implies --temperature 1.")
 
 
@@ -158,7 +159,8 @@ def _write_replies(engine: Engine, submit: Submit, prompts: dict[int, Prompt], e
             print(json.dumps({"prompt": prompts[line], **result}, ensure_ascii=False), flush=True)
     speed = new_tokens / (time.perf_counter() - start)
     answered = f"{len(prompts) - failures} of {len(prompts)} prompts answered"
-    print(f"{answered}; {new_tokens} new tokens at {speed:.1f} tokens/s", file=sys.stderr)
+    drafts = acceptance_note(engine.acceptance_rate)
+    print(f"{answered}; {new_tokens} new tokens at {speed:.1f} tokens/s{drafts}", file=sys.stderr)
     if cut_off:
         print(f"{cut_off} cut off, at --max-tokens or at the end of the model's context", file=sys.stderr)
     return int(failures > 0)

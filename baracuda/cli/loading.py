@@ -1,24 +1,54 @@
-"""Loading the model that the options name into an engine."""
+"""Loading the model that the options name, and its draft, into an engine."""
 
 import argparse
 import sys
+from typing import Any
 
 from ..backends import Device
+from ..errors import InvalidInput
 from ..models import Checkpoint, Engine, Model
 from ..models.model import weight_bytes
 from ..models.placement import Placement, cache_bytes
 from ..models.progress import size_text
+from .terminal import positive
+
+
+def add_draft_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("speculation", "Guess tokens ahead, and check them all in one step.")
+    group.add_argument("--draft", metavar="ngram|MODEL", help="guess from the text so far, or with a smaller model")
+    group.add_argument("--draft-tokens", metavar="N", type=positive, default=4, help="guesses a step (default: 4)")
 
 
 def load_engine(
     arguments: argparse.Namespace, checkpoint: Checkpoint, device: Device, cache_tokens: int, max_running: int
 ) -> Engine:
-    """Says first how much memory it will take, since that is when a user can still stop the download."""
-    placement = Placement.of(checkpoint, device, arguments.dtype, arguments.quantize)
-    print(f"Loading {checkpoint.name} on {device.name}: {device.description}", file=sys.stderr)
-    kv_dtype = placement.dtype if arguments.kv_dtype is None else arguments.kv_dtype
-    weights = size_text(weight_bytes(checkpoint, placement))
-    cache = size_text(cache_bytes(checkpoint.config, cache_tokens, kv_dtype, max_running))
-    print(f"It needs about {weights} for its weights and {cache} for a cache of {cache_tokens} tokens", file=sys.stderr)
-    model = Model.load(checkpoint, device=device, dtype=arguments.dtype, quantize=arguments.quantize)
-    return Engine(model, cache_tokens=cache_tokens, kv_dtype=arguments.kv_dtype, max_running=max_running)
+    def load(checkpoint: Checkpoint, quantize: Any = None, kv_dtype: Any = None) -> Model:
+        """Says first how much memory it will take, while a user can still stop the download."""
+        placement = Placement.of(checkpoint, device, arguments.dtype, quantize)
+        print(f"Loading {checkpoint.name} on {device.name}: {device.description}", file=sys.stderr)
+        kv_dtype = placement.dtype if kv_dtype is None else kv_dtype
+        weights = size_text(weight_bytes(checkpoint, placement))
+        cache = size_text(cache_bytes(checkpoint.config, cache_tokens, kv_dtype, max_running))
+        needs = f"{weights} for its weights and {cache} for a cache of {cache_tokens} tokens"
+        print(f"It needs about {needs}", file=sys.stderr)
+        return Model.load(checkpoint, device=device, dtype=arguments.dtype, quantize=quantize)
+
+    draft = arguments.draft
+    if draft not in (None, "ngram"):
+        draft = load(_draft_checkpoint(draft, checkpoint))
+    return Engine(
+        load(checkpoint, arguments.quantize, arguments.kv_dtype),
+        cache_tokens=cache_tokens,
+        kv_dtype=arguments.kv_dtype,
+        max_running=max_running,
+        draft=draft,
+        draft_tokens=arguments.draft_tokens,
+    )
+
+
+def _draft_checkpoint(name: str, target: Checkpoint) -> Checkpoint:
+    """The engine would refuse another vocabulary too, but only after both downloads."""
+    draft = Checkpoint(name)
+    if (found := draft.config.vocab_size) != (wanted := target.config.vocab_size):
+        raise InvalidInput(f"--draft: expected a model with a vocabulary of {wanted} tokens too, got {found}")
+    return draft

@@ -8,6 +8,10 @@ from ..models import Engine, Generation, Tokenizer
 NO_TOKEN = "the model's logits are not finite; with float16, try --dtype bfloat16"
 
 
+def acceptance_note(rate: float | None) -> str:
+    return "" if rate is None else f"; {rate:.0%} of drafts accepted"
+
+
 class Reply:
     """`times` holds when each token was streamed."""
 
@@ -25,7 +29,8 @@ class Reply:
     def summary(self) -> str:
         count = len(self.times)
         speed = f" at {(count - 1) / (self.times[-1] - self.times[0]):.1f} tokens/s" if count > 1 else ""
-        return f"{count} new tokens{speed}"
+        rate = self.request.accepted / self.request.drafted if self.request.drafted else None
+        return f"{count} new tokens{speed}{acceptance_note(rate)}"
 
     def stream(self) -> Iterator[str]:
         """Steps the engine until the reply ends."""
