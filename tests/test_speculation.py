@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from fake_cuda import Gpu
+from prerequisites import EXHAUSTIVE
 from stand_in import H100, StandIn
-from test_families import IDS, saved  # noqa: F401
+from test_families import FAMILIES, IDS, saved  # noqa: F401
 from test_interrupts import Interrupter
 from tiny_models import assert_greedy, finish, write_checkpoint
 
@@ -110,7 +111,7 @@ def test_every_family_rolls_back_its_drafts_and_runs_ahead(saved, device, monkey
 
 @pytest.mark.parametrize("penalty", [0, 0.7])
 def test_sampled_replies_keep_their_distribution(folder, model, host_model, penalty):
-    """Over all the replies of four tokens from a vocabulary that a bias cuts to two, of which the draft knows one."""
+    """Over all the replies of four tokens from a vocabulary that a bias cuts to two. The draft always guesses the first."""
     if model.device.limits.software:
         pytest.skip("slow on a software adapter")
     prompt, count = [5, 6, 5], 400
@@ -233,4 +234,18 @@ def test_a_warm_engine_compiles_nothing_on_hopper(tmp_path, draft):
             engine.add([1] * shared + rng.integers(0, 256, length).tolist(), max_tokens=12, **options[i % 4])
             engine.step()
         finish(engine)
+    assert not {source.name for source in set(device.programs) - compiled}
+
+
+@pytest.mark.parametrize("saved", FAMILIES if EXHAUSTIVE else ["qwen3-next"], indirect=True)
+def test_no_family_compiles_after_warm(saved):  # noqa: F811
+    device = StandIn(H100)
+    model = models.Model.load(saved.folder, device=device, dtype="bfloat16")
+    engine = Engine(model, cache_tokens=256, max_running=2, max_step_tokens=80, draft=model, draft_tokens=2)
+    engine.warm()
+    compiled = set(device.programs)
+    for length in 1, 100, 17, 40, 3:
+        engine.add(np.resize(IDS, length), max_tokens=5)
+        engine.step()
+    finish(engine)
     assert not {source.name for source in set(device.programs) - compiled}
