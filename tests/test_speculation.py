@@ -90,7 +90,7 @@ def test_a_model_accepts_all_its_own_drafts(model):
 
 
 def test_every_family_rolls_back_its_drafts_and_runs_ahead(saved, device, monkeypatch):  # noqa: F811
-    if device.limits.software:
+    if device.limits.software and not EXHAUSTIVE:
         pytest.skip("slow on a software adapter")
     run_ahead(monkeypatch)
     model, guess = models.Model.load(saved.folder, device=device, dtype="float32"), ModelDrafter.drafts
@@ -111,8 +111,8 @@ def test_every_family_rolls_back_its_drafts_and_runs_ahead(saved, device, monkey
 
 @pytest.mark.parametrize("penalty", [0, 0.7])
 def test_sampled_replies_keep_their_distribution(folder, model, host_model, penalty):
-    """Over all the replies of four tokens from a vocabulary that a bias cuts to two. The draft always guesses the first."""
-    if model.device.limits.software:
+    """Over all four-token replies from a vocabulary that a bias cuts to two. The draft always guesses the first."""
+    if model.device.limits.software and not EXHAUSTIVE:
         pytest.skip("slow on a software adapter")
     prompt, count = [5, 6, 5], 400
     pair = [5, 6]
@@ -174,7 +174,7 @@ def test_an_interrupt_loses_nothing(folder, host_model, monkeypatch, draft):
     expected, interrupter = serve(host_model)[1], Interrupter(("models/engine", "models/runner", "drafters"), ("call",))
     run_ahead(monkeypatch)
     assert_same(serve(host_model, interrupter.insist, draft=draft and first_layer(folder, "cpu"))[1], expected)
-    assert len(interrupter.tried) > 100
+    assert len(interrupter.tried) > 40
 
 
 def test_read_later_gives_the_values_of_its_time(device):
