@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stand_in import StandIn
 
 import baracuda as bc
 from baracuda.backends import Limits
@@ -97,6 +98,22 @@ def test_large_capacities_take_little_scratch(gpu):
     shape = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "dtype": "float16"}
     plan = bc.AttentionPlan(*table_of([]), **shape, max_seqs=256, max_q_tokens=8192, max_pages=100_000, device=gpu)
     assert plan.workspace_bytes < 256 << 20
+
+
+def test_on_wgpu_only_a_graph_launches_the_blocks_of_later_batches():
+    device = StandIn(Limits("wgpu", 128, 48 << 10, 1024))
+    qkv, batch = tuple(map(device.array, (Q, K, V))), table_of(BATCHES[1])
+
+    def blocks(run):
+        device.launches = []
+        run()
+        return device.launches[0].blocks
+
+    fitted = bc.AttentionPlan(*batch, **SHAPE, device=device)
+    roomy = bc.AttentionPlan(*batch, **SHAPE, **CAPACITY, max_q_len=1, device=device)
+    needed, eager = blocks(lambda: fitted.run(qkv[0][:1], *qkv[1:])), blocks(lambda: roomy.run(*qkv))
+    device.is_capturing = lambda stream: True
+    assert needed <= eager < 2 * needed < blocks(lambda: roomy.run(*qkv))
 
 
 @pytest.mark.parametrize("cascade", [False, True])

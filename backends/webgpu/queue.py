@@ -13,9 +13,9 @@ from .memory import Block
 from .program import ARGUMENT_BYTES, RANGE, Dispatch
 
 # A long batch is submitted in parts, so that the GPU works while the host records. It idles during the first, so
-# the parts start short and double.
+# the parts start short and double. The host idles during the last, so they stop at a modest size.
 _FIRST_PART = 64
-_LONGEST_PART = 1024
+_LONGEST_PART = 256
 _ARGUMENT_SLOTS = 4096
 
 

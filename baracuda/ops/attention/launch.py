@@ -41,6 +41,19 @@ def whole_passes(extent: Extent) -> list[Pass]:
     return [*passes, Pass(MERGE, 0, extent.merges)] if extent.merges else passes
 
 
+def needed_passes(passes: Sequence[Pass], needed: Extent, trims: bool) -> list[Pass]:
+    """Without those that have no work. With `trims`, also without most of a family's idle blocks.
+
+    WebGPU clears a workgroup's memory even if it then returns at once. Sizes are powers of two, so that few differ.
+    """
+    counts, kept = (*needed.blocks, needed.merges), []
+    for one in passes:
+        if count := counts[one.family]:
+            size = min(one.size, 1 << (count - 1).bit_length())
+            kept.append(one._replace(size=size) if trims and one.family != MERGE else one)
+    return kept
+
+
 def _stride_values(name: str, outer: str, array: Array) -> dict[str, int]:
     axes = (outer, "token", "head")
     return {f"{name}_{axis}_stride": array.strides[i] if array.shape[i] > 1 else 0 for i, axis in enumerate(axes)}

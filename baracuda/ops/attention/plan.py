@@ -166,12 +166,12 @@ class AttentionPlan(Plan):
         k_scale = given[1] if k_scale is None else k_scale
         v_scale = given[2] if v_scale is None else v_scale
         sinks = given[3] if sinks is None else sinks
-        idle = 0 if self._graph_updates else self._works[0].idle_passes
-        if idle:
+        eager = "" if self._graph_updates else self._works[0].eager_key
+        if eager:
             stream = current_stream(self._op, self.device, q, stream)
             # CUDA's default stream is never captured.
-            idle = 0 if stream != 0 and self.device.is_capturing(stream) else idle
-        return self._run((q, k, v, q_scale, k_scale, v_scale, sinks, given[4], idle), outs, stream)
+            eager = "" if stream != 0 and self.device.is_capturing(stream) else eager
+        return self._run((q, k, v, q_scale, k_scale, v_scale, sinks, given[4], eager), outs, stream)
 
     def can_implement(self, q: Any, k: Any, v: Any) -> bool:
         """Whether `run` would take these arrays."""
@@ -310,11 +310,11 @@ class AttentionPlan(Plan):
         host.attend(self._spec, self._options, batch if isinstance(batch, Batch) else batch.read(), operands)
 
     def _record(self, call: Call, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> tuple[Array, ...]:
-        """The inputs are q, k, v, q_scale, k_scale, v_scale, sinks, the ALiBi slopes and the passes to leave out.
+        """The inputs are q, k, v, q_scale, k_scale, v_scale, sinks, the ALiBi slopes and the key of the eager passes.
 
         For `can_implement` the last is None.
         """
-        capacity, batch, idle = self._capacity, self._batch, inputs[-1]
+        capacity, batch, eager = self._capacity, self._batch, inputs[-1]
         operands = gather_operands(call, self._spec, self._options, batch, _max_queries(capacity), inputs[:-1], outs)
         spec = operands.specialise(self._spec)
         if call.on_cpu:
@@ -322,14 +322,12 @@ class AttentionPlan(Plan):
         else:
             kernels = self._kernels_for(spec)
             work = next((work for work in self._works if work.kernels.tiles == kernels.tiles), None)
-            if work is None and idle is None:
+            if work is None and eager is None:
                 return operands.results
             work = work or self._add_work(call, spec, kernels)
             work.memory.record_refresh(call, whole=self._schedules_each_run)
             values = launch.shared_values(spec, self._options, operands, work.memory.words, work.memory.partials)
-            passes = [
-                one for i, one in enumerate(work.passes) if not (idle and work is self._works[0] and idle >> i & 1)
-            ]
+            passes = work.eager_passes if eager and work is self._works[0] else work.passes
             launch.record_passes(call, spec, kernels, passes, values, not capacity and isinstance(batch, Batch))
         operands.drop_spare_lanes(call)
         self._smallest = (min(self._smallest[0], operands.q_rows), min(self._smallest[1], operands.pool_size(spec)))

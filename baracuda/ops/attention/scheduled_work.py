@@ -25,8 +25,10 @@ class ScheduledWork:
         self._device, self._scheduler = device, TileScheduler(op, device, capacity, tight=workspace is not None)
         self.memory = WorkMemory(op, device, workspace, stream)
         self.passes: list[launch.Pass] = []
-        # A bit for each pass that the batch gives no work. Only a graph needs those, for later batches.
-        self.idle_passes = 0
+        # What this batch needs of them. Only a graph launches the rest, for later batches.
+        self.eager_passes: list[launch.Pass] = []
+        # Those as a key that is quick to hash; empty if they are all the passes.
+        self.eager_key = ""
         self.shared_prefixes = 0
         # What a run's launches depend on.
         self.launched: object = None
@@ -53,8 +55,8 @@ class ScheduledWork:
             moved = self.memory.store(spec, schedule, extent, stream, fill)
             self.spec, self.kernels, self.passes, self.shared_prefixes = spec, kernels, passes, schedule.shared_prefixes
             self.launched = passes, [(place, array.key) for place, array in schedule.lists.copied]
-            needed_now = (*schedule.extent.blocks, schedule.extent.merges)
-            self.idle_passes = sum(1 << i for i, one in enumerate(passes) if not needed_now[one.family])
+            self.eager_passes = launch.needed_passes(passes, schedule.extent, trims=device.backend == "wgpu")
+            self.eager_key = "" if self.eager_passes == passes else str(self.eager_passes)
             return moved
 
         return store
