@@ -263,8 +263,9 @@ def test_a_steady_stream_of_requests_holds_no_more_memory(folder, gpu):
 
 def test_a_decode_step_launches_nothing_but_its_graph(folder, cuda, monkeypatch):
     engine = small_engine(models.Model.load(folder, device=cuda))
-    for seed in range(3):
-        engine.add(PROMPT, max_tokens=9, sampling=Sampling(temperature=1, repetition_penalty=1.1, seed=seed))
+    for seed in range(3):  # Equal prompts would start, and so end, at different steps.
+        sampling = Sampling(temperature=1, repetition_penalty=1.1, seed=seed)
+        engine.add([seed, *PROMPT], max_tokens=9, sampling=sampling)
     engine.step()
     engine.step()
     monkeypatch.setattr(cuda, "submit", lambda *arguments: pytest.fail("a kernel was launched on its own"))
