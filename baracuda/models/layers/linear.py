@@ -21,6 +21,9 @@ class Linear:
 
     def parts(self, out: bc.Array) -> Iterator[tuple[bc.Array | bc.Weight, bc.Array | None, bc.Array]]:
         """Each block, with its columns of the bias and of `out`."""
+        if len(self.blocks) == 1:  # Making views is a good part of a cpu step's time.
+            yield self.blocks[0], self.bias, out
+            return
         first = 0
         for block in self.blocks:
             columns = slice(first, first + block.shape[0])
