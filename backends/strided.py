@@ -27,6 +27,14 @@ def packed_strides(shape: Shape) -> Shape:
 
 
 @functools.lru_cache(maxsize=1024)
+def _reshaped(shape: Shape, strides: Shape, *wanted: int) -> tuple[Shape, Shape]:
+    # NumPy works out the strides on a stand-in whose elements are never read.
+    stand_in = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
+    result = np.reshape(stand_in, wanted, copy=False)
+    return result.shape, result.strides
+
+
+@functools.lru_cache(maxsize=1024)
 def _reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
     if 0 in shape:
         return 0, 0
@@ -127,13 +135,11 @@ class Strided:
     def reshape(self: S, *shape: Any) -> S:
         """A view of another shape. It never copies: strides that cannot give the shape are refused."""
         wanted: Any = shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape
-        # NumPy works out the strides on a stand-in whose elements are never read.
-        stand_in = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), self.shape, self.strides)
         try:
-            result = np.reshape(stand_in, wanted, copy=False)
+            result = _reshaped(self.shape, self.strides, *map(operator.index, wanted))
         except (TypeError, ValueError) as error:
             raise InvalidInput(f"reshape: cannot view {self.shape}, strides {self.strides}, as {wanted}") from error
-        return self.strided(result.shape, result.strides)
+        return self.strided(*result)
 
     def view(self: S, dtype: Any) -> S:
         """The same bytes as another type. A type of another width rescales the last axis."""

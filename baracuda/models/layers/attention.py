@@ -71,9 +71,10 @@ class Attention(Block):
         gate_start = v_start + self.cache.num_kv_heads
         if self.qk_norm is not None:
             self.qk_norm(heads[:, :v_start], heads[:, :v_start])
-        batch.rotate_and_write(self, heads[:, :gate_start])
+        has_gates = gate_start < heads.shape[1]
+        batch.rotate_and_write(self, heads[:, :gate_start] if has_gates else heads)
         batch.attend(self, heads[:, : self.heads.num_heads], out, self.sinks)
-        if gate_start < heads.shape[1]:
+        if has_gates:
             bc.dense.glu(heads[:, gate_start:], out, activation="sigmoid", out=out)
         stream.add(self.output, attended, self.output_norm)
 

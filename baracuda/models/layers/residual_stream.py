@@ -2,6 +2,7 @@
 
 import baracuda as bc
 from baracuda.ops.dense import fused
+from baracuda.ops.dense.gated import gated_linear
 
 from .linear import Linear
 from .norm import RMSNorm
@@ -27,6 +28,10 @@ class ResidualStream:
 
     def project_gated(self, norm: RMSNorm, linear: Linear, gate_up: bc.Array, out: bc.Array, activation: str) -> None:
         """`gate_up` is room for the projection."""
+        # CUDA has this epilogue too, but it has not been timed in a model.
+        if out.device.backend == "cpu" and _can_fuse_gate(linear, activation):
+            gated_linear(self.normed(norm), linear.blocks[0], out=out)
+            return
         self.project(norm, linear, gate_up)
         gate, up = gate_up[:, : out.shape[1]], gate_up[:, out.shape[1] :]
         if activation == "silu":
@@ -57,9 +62,8 @@ class FusedResidualStream(ResidualStream):
             super().project(norm, linear, out)
 
     def project_gated(self, norm: RMSNorm, linear: Linear, gate_up: bc.Array, out: bc.Array, activation: str) -> None:
-        block, *others = linear.blocks
-        if activation == "silu" and not (self._has_update or others) and linear.bias is None and fused.can_gate(block):
-            fused.normed_linear(self._residual, block, norm=norm.weight, eps=norm.eps, gated=True, out=out)
+        if not self._has_update and _can_fuse_gate(linear, activation):
+            fused.normed_linear(self._residual, linear.blocks[0], norm=norm.weight, eps=norm.eps, gated=True, out=out)
         else:
             super().project_gated(norm, linear, gate_up, out, activation)
 
@@ -69,6 +73,11 @@ class FusedResidualStream(ResidualStream):
                 bc.dense.linear(x, block, bias=bias, residual=part, out=part)
         else:
             super().add(linear, x, norm)
+
+
+def _can_fuse_gate(linear: Linear, activation: str) -> bool:
+    block, *others = linear.blocks
+    return activation == "silu" and not others and linear.bias is None and fused.can_gate(block)
 
 
 def residual_stream(residual: bc.Array, normed: bc.Array, update: bc.Array, scale: float) -> ResidualStream:

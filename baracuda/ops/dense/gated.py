@@ -1,4 +1,4 @@
-"""A linear layer with the SiLU gate in its epilogue, for a model's MLP on CUDA. It is not public."""
+"""A linear layer with the SiLU gate in its epilogue, for a model's MLP. It is not public."""
 
 from typing import Any
 

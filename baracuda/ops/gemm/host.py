@@ -28,7 +28,7 @@ def multiply(gemm: Gemm) -> None:
         if added is not None:
             sums += added.host.astype(F32, copy=False)
     if gemm.gated:
-        gate, up = np.split(sums, 2, axis=1)
+        gate, up = sums[:, : gemm.out.shape[1]], sums[:, gemm.out.shape[1] :]
         sums = gate / (1 + np.exp(-gate)) * up
     gemm.out.host[...] = sums
 

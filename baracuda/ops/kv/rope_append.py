@@ -6,7 +6,7 @@ from typing import Any
 from ... import dtypes
 from ...arithmetic import ceil_div
 from ...backends import ALIGNMENT, Array
-from ...dtypes import DType
+from ...dtypes import DType, HostArray
 from ...kernel import Buffer, Kernel, Scalar
 from ..call import Call
 from ..dense import host as dense_host
@@ -44,6 +44,16 @@ def _kernel(dtype: DType, head_dim: int) -> Kernel:
     )
 
 
+def _on_host(
+    qkv: HostArray, positions: HostArray, table: HostArray, k_pages: HostArray, v_pages: HostArray, slots: HostArray
+) -> None:
+    kv_heads = k_pages.shape[2]
+    qk = qkv[:, :-kv_heads]
+    dense_host.rope(qk, positions, table, False, qk)
+    host.append(qk[:, -kv_heads:], k_pages, slots, 1.0)
+    host.append(qkv[:, -kv_heads:], v_pages, slots, 1.0)
+
+
 @remembered
 def rope_append(
     qkv: Array, positions: Array, table: Array, k_pages: Array, v_pages: Array, slots: Array, *, stream: Any = None
@@ -62,10 +72,7 @@ def rope_append(
     positions = call.values("positions", positions, dtypes.I32, (tokens,))
     slots = call.values("slots", slots, dtypes.I32, (tokens,))
     if call.on_cpu:
-        qk = qkv[:, :-kv_heads]
-        call.compute(dense_host.rope, qk, positions, table, False, qk)
-        call.compute(host.append, qk[:, q_heads:], k_pages, slots, 1.0)
-        call.compute(host.append, qkv[:, -kv_heads:], v_pages, slots, 1.0)
+        call.compute(_on_host, qkv, positions, table, k_pages, v_pages, slots)
     else:
         call.launch(
             _kernel(qkv.dtype, width),
