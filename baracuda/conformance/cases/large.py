@@ -65,7 +65,7 @@ LOOPING_ATTENTION: dict[str, tuple[Callable[[int], Problem], Path]] = {
     "prefill-fp8": (lambda sms: Problem(_lens(5 * sms, (9, 11), _KEYS), dim=128, kv_dtype=E4M3), paged),
     "prefill-fp8-queries": (lambda sms: Problem(_lens(3 * sms, (9, 12, 10), _KEYS), E4M3, **_GQA), paged),
     "decode-int8-plan": (
-        lambda sms: Problem(_lens(6 * sms, (1,), _FEW_KEYS), **_GQA, kv_dtype=I8, scales="token"),
+        lambda sms: Problem(_lens(8 * sms, (1,), _FEW_KEYS), **_GQA, kv_dtype=I8, scales="token"),
         _rerun,
     ),
     "latent-plan": (lambda sms: Problem(_lens(3 * sms, (1, 3), (*_FEW_KEYS, 200)), **_MLA), _rerun),
