@@ -13,7 +13,8 @@ import baracuda as bc
 from baracuda import conformance
 from baracuda.conformance.cases import large
 
-KINDS = ["floor", "opengl", "subgroups-4", "floor", "gpu-tiles", "opengl", "subgroups-16"]
+# Subgroups of 16 take four times as long to compile as any other kind, so they get the fewest.
+KINDS = ["floor", "opengl", "subgroups-4", "floor", "gpu-tiles", "opengl"] * 4 + ["subgroups-16"]
 
 
 def share(kind):
@@ -66,7 +67,8 @@ def test_with_the_tiles_of_a_gpu(wgpu, case):
 def test_at_a_subgroup_size(wgpu, size):
     """A subgroup of lavapipe is one vector register, whose width it reads when it is loaded."""
     command = [sys.executable, "-m", "baracuda", "check", "--device", adapter("llvmpipe", "Vulkan").name]
-    command += [f"--only={case.name}" for case in share(f"subgroups-{size}")]
+    # INT8 pages show how ties are rounded, which differs between vector widths.
+    command += ["--only=kv/append-*-to-i8*", *(f"--only={case.name}" for case in share(f"subgroups-{size}"))]
     variables = os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(32 * size)}
     done = subprocess.run(command, cwd=Path(__file__).parents[1], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
