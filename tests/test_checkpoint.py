@@ -2,12 +2,12 @@
 
 import json
 
-import httpx
 import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
 from huggingface_hub import errors
+from huggingface_hub.utils import httpx
 from prerequisites import require_module
 from safetensors.numpy import load_file, save
 from tiny_models import CONFIG, write_checkpoint, write_files

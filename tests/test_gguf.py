@@ -2,10 +2,10 @@
 
 import shutil
 
-import httpx
 import huggingface_hub
 import numpy as np
 import pytest
+from huggingface_hub.utils import httpx
 from tiny_gguf import ALPHABET, gguf, write_gguf
 from tiny_models import write_checkpoint, write_files
 

@@ -1,7 +1,5 @@
 """The forms that the sampling ops' arguments take, what they refuse, and their plans."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -121,8 +119,8 @@ def test_penalties_and_counts_skip_what_is_out_of_range_on_the_device(device):
     assert_equal(logits, [[1, 1, 1, 0.5], *[[1] * 4] * 3])
 
 
-def test_a_batch_beyond_the_binding_limit_is_split(floor, monkeypatch):
-    monkeypatch.setattr(floor, "limits", replace(floor.limits, binding_bytes=3000))
+def test_a_batch_beyond_the_binding_limit_is_split(with_binding_limit):
+    floor = with_binding_limit(3000)
     options = {
         "temperature": np.linspace(0.5, 2, 6),
         "top_k": np.arange(6) * 9,
