@@ -20,7 +20,10 @@ KINDS = ["floor", "opengl", "subgroups-4", "floor", "gpu-tiles", "opengl"] * 4 +
 def share(kind):
     # The large cases reach no other code, and would grow with the multiprocessors that "gpu-tiles" claims.
     cases = [case for case in conformance.all_cases() if case not in large.CASES]
-    return [case for i, case in enumerate(cases) if EXHAUSTIVE or KINDS[i % len(KINDS)] == kind]
+    # Attention's cases take most of the time, and many differ only in a size, so a third of them stand for all.
+    left_out = [case for i, case in enumerate(c for c in cases if c.name.startswith("attention/")) if i % 3]
+    dealt = [case for case in cases if case not in left_out]
+    return cases if EXHAUSTIVE else [case for i, case in enumerate(dealt) if KINDS[i % len(KINDS)] == kind]
 
 
 def each_case(kind):
