@@ -22,3 +22,8 @@ def round_up(a: NDArray[Any], b: int | NDArray[Any]) -> NDArray[Any]: ...
 def round_up(a: Any, b: Any) -> Any:
     """The least multiple of `b` that is not below `a`."""
     return a + -a % b
+
+
+def next_power_of_two(n: int) -> int:
+    """The least that is not below `n`, which is positive."""
+    return 1 << (n - 1).bit_length()

@@ -4,8 +4,10 @@ from dataclasses import replace
 import pytest
 import quick_run
 from hypothesis import HealthCheck, settings
+from tiny_models import write_checkpoint
 
 import baracuda as bc
+from baracuda import models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -76,3 +78,18 @@ def place(device, monkeypatch):
         pytest.skip("this torch has no CUDA")
     torch.manual_seed(0)
     return "cuda" if device.backend == "cuda" else "cpu"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def model(folder, device):
+    return models.Model.load(folder, device=device)
+
+
+@pytest.fixture
+def host_model(folder):
+    return models.Model.load(folder, device="cpu")

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from tiny_models import finish, write_checkpoint
+from tiny_models import finish
 
 import baracuda as bc
 from baracuda import models
@@ -13,11 +13,6 @@ from baracuda.models.sampler import Needs, Sampler, choices_from
 
 PROMPT = list(range(10, 19))
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.2}
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="module")

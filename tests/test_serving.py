@@ -16,21 +16,6 @@ from benchmarks import soak
 PROMPT = list(range(10, 19))
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture
-def model(folder, device):
-    return models.Model.load(folder, device=device)
-
-
-@pytest.fixture
-def host_model(folder):
-    return models.Model.load(folder, device="cpu")
-
-
 def small_engine(model, **options):
     return Engine(model, **{"cache_tokens": 160, "page_size": 4, "max_running": 8, "max_step_tokens": 32, **options})
 

@@ -19,21 +19,6 @@ PROMPT = list(range(10, 19))
 SMALL = {"cache_tokens": 96, "page_size": 4, "max_running": 4, "max_step_tokens": 16}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture
-def model(folder, device):
-    return models.Model.load(folder, device=device)
-
-
-@pytest.fixture
-def host_model(folder):
-    return models.Model.load(folder, device="cpu")
-
-
 def run_ahead(monkeypatch, ahead=True):
     monkeypatch.setattr("baracuda.models.engine._RUNS_AHEAD", ("cuda", "wgpu", "cpu") if ahead else ())
 

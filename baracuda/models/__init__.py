@@ -1,4 +1,4 @@
-"""Language models and a batching loop for them, built on the public API alone."""
+"""Language models and a batching loop for them."""
 
 from .checkpoint import Checkpoint
 from .config import ModelConfig

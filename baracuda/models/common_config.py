@@ -120,3 +120,8 @@ def sliding_windows(raw: Options, default_types: list[str]) -> tuple[int | None,
             f"model: config.json has {SLIDING} in layer_types, but sliding_window is null or use_sliding_window is off"
         )
     return tuple(raw.integer("sliding_window") - 1 if kind == SLIDING else None for kind in types)
+
+
+def uniform_windows(raw: Options) -> tuple[int | None, ...]:
+    """For a family whose window, if it has one, is in every layer, whatever `layer_types` says."""
+    return sliding_windows(raw | {"layer_types": None}, [SLIDING] * raw.integer("num_hidden_layers"))

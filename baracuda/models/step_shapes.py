@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import baracuda as bc
-from baracuda.arithmetic import round_up
+from baracuda.arithmetic import next_power_of_two, round_up
 from baracuda.paged_kv import Step
 
 # The most tokens in a graph for a step with a prompt. A longer one takes the device longer than its launches take
@@ -111,7 +111,7 @@ def _mixed(max_seqs: int, max_tokens: int) -> Kind:
 
 def _padded(count: int, steps: int) -> int:
     """The next of `steps` sizes from one power of two to the next, in whole tiles."""
-    power = 1 << (count - 1).bit_length()
+    power = next_power_of_two(count)
     return power if power <= _TILE or steps == 1 else round_up(count, max(power // (2 * steps), _TILE))
 
 

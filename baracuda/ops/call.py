@@ -45,6 +45,11 @@ def current_stream(op: str, device: Device, first_array: Any, stream: Any) -> in
     return device.resolve_stream(stream, op)
 
 
+def arrays_in(out: Any) -> tuple[Any, ...]:
+    """The entries of `out=`, any of which may name the call's device."""
+    return tuple(out) if isinstance(out, tuple | list) else ()
+
+
 def has_layout(array: Array, layout: Layout) -> bool:
     if layout == "any" or not array.size:
         return True
@@ -173,6 +178,13 @@ class Call:
             steps = (0 if n == 1 else step for n, step in zip(array.shape, array.strides, strict=True))
             array = array.strided(shape, (*[0] * extra, *steps))
         return self._place(array, dtype, "packed")
+
+    def float_values(self, name: str, x: Any, shape: Shape) -> Array:
+        """`values` of exactly this shape, in their own float type or else in float32."""
+        array = self.view(name, x)
+        if array.shape != shape:
+            raise self.error(f"expected {name} of shape {shape}, got {array.shape}")
+        return self.values(name, array, array.dtype if array.dtype in dtypes.FLOATS else dtypes.F32)
 
     def indices(self, name: str, x: Any, low: int, high: int, shape: Shape | None = None) -> Array:
         """int32 `values`. Host ones must lie in [low, high); a kernel must skip device ones that do not."""

@@ -84,14 +84,17 @@ def checked_us(
     device = bc.device(device_name)
     us, request = timed(make(config, device, "float32" if device.backend == "cpu" else default_dtype(device)))
     _make_room()
-    logits = models.logits(make(config, device, "float32"), request.prompt + request.tokens[:-1])
-    logits = logits[len(request.prompt) - 1 :]
-    # Rounding may swap near ties; a wrong token would lie about four deviations below the best.
-    shortfall = logits.max(1) - logits[np.arange(len(logits)), request.tokens]
-    if not shortfall.max() <= logits.std() / 4:
-        raise WrongResult(f"a token's logit is {shortfall.max():.3g} below the best of the model in float32")
+    check_greedy(request, make(config, device, "float32"), 1 / 4, "of the model in float32")
     _make_room()
     return us
+
+
+def check_greedy(request: models.Generation, judge: models.Model, deviations: float, where: str) -> None:
+    """Rounding may swap near ties; a wrong token would lie about four deviations below the best."""
+    logits = models.logits(judge, request.prompt + request.tokens[:-1])[len(request.prompt) - 1 :]
+    shortfall = logits.max(1) - logits[np.arange(len(logits)), request.tokens]
+    if not shortfall.max() <= logits.std() * deviations:
+        raise WrongResult(f"a token's logit is {shortfall.max():.3g} below the best {where}")
 
 
 def engine_case(ours: Timed, vllm_job: Job) -> Case:

@@ -4,8 +4,6 @@ import math
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 import baracuda as bc
 from baracuda import models
 from baracuda.models.layers.base import KV, State
@@ -14,8 +12,8 @@ from baracuda.models.layers.experts import Experts
 from ..data import default_dtype
 from ..random_weights import outline, random_model
 from ..serving import STEP_CONTEXT
-from ..workload import Case, Limit, Ratio, Workload, WrongResult
-from .engine import decode_us
+from ..workload import Case, Limit, Ratio, Workload
+from .engine import check_greedy, decode_us
 
 QWEN3_30B_A3B = {
     "model_type": "qwen3_moe",
@@ -78,11 +76,7 @@ def step_case(raw: dict[str, Any], device_name: str = "cuda", context: int = STE
         device = bc.device(device_name)
         model = random_model(raw, device, "float32" if device.backend == "cpu" else default_dtype(device))
         us, request = decode_us(model, 1, context)
-        logits = models.logits(model, request.prompt + request.tokens[:-1])[len(request.prompt) - 1 :]
-        # Rounding may swap near ties, and experts; a wrong token would lie about four deviations below the best.
-        shortfall = logits.max(1) - logits[np.arange(len(logits)), request.tokens]
-        if not shortfall.max() <= logits.std():
-            raise WrongResult(f"a decoded token's logit is {shortfall.max():.3g} below the best in a prefill")
+        check_greedy(request, model, 1, "in a prefill")  # Rounding may also swap experts.
         return us
 
     return Case(ours, controls={_FLOOR: lambda: nbytes / _H100_BYTES_PER_US}, nbytes=nbytes)

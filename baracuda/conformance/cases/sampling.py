@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...arithmetic import ceil_div
 from ...backends import Device
 from ...dtypes import BF16, F16, F32, I32, DType, HostArray
 from ...ops import sampling
@@ -149,7 +150,7 @@ def _masks(vocabulary: int, dtype: DType, pooled: bool, device: Device) -> Itera
     rng, rows = np.random.default_rng(vocabulary), 5
     padded = rng.standard_normal((rows, vocabulary + 3)).astype(dtype)
     padded[:, ::11] = np.nan
-    bitmask = rng.integers(-(2**31), 2**31, (8 if pooled else rows, -(-vocabulary // 32)), I32)
+    bitmask = rng.integers(-(2**31), 2**31, (8 if pooled else rows, ceil_div(vocabulary, 32)), I32)
     bitmask[0], bitmask[3] = 0, -1
     array, lines = device.array(padded), [7, -1, 0, 3, 7] if pooled else None
     exact = padded.astype(np.float64)

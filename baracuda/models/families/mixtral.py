@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..common_config import SLIDING, CommonConfig, common_config, sliding_windows
+from ..common_config import CommonConfig, common_config, uniform_windows
 from ..layers.attention import Attention
 from ..layers.base import Layer
 from ..layers.experts import ExpertConfig, Experts
@@ -27,7 +27,7 @@ class Mixtral(Family):
 
     @classmethod
     def read(cls, raw: Options) -> tuple[CommonConfig, Family]:
-        windows = sliding_windows(raw | {"layer_types": None}, [SLIDING] * raw.integer("num_hidden_layers"))
+        windows = uniform_windows(raw)
         return common_config(raw, windows=windows), cls(experts=ExpertConfig.read(raw, "intermediate_size"))
 
     def layer(self, config: CommonConfig, index: int, weights: Weights) -> Layer:

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from ..common_config import SLIDING, CommonConfig, common_config, read_head_dim, sliding_windows
+from ..common_config import CommonConfig, common_config, read_head_dim, uniform_windows
 from ..layers.attention import Attention
 from ..layers.base import Layer
 from ..layers.mlp import MLP
@@ -24,7 +24,7 @@ class Phi3(Family):
     def read(cls, raw: Options) -> tuple[CommonConfig, Family]:
         if (options := rope_options(raw))["rope_type"] in ("su", "yarn"):  # the first checkpoints' names for it
             raw |= {"rope_scaling": options | {"rope_type": "longrope"}}
-        windows = sliding_windows(raw | {"layer_types": None}, [SLIDING] * raw.integer("num_hidden_layers"))
+        windows = uniform_windows(raw)
         return common_config(raw, rope=read_rope(raw, read_head_dim(raw), partial=True), windows=windows), cls()
 
     def layer(self, config: CommonConfig, index: int, weights: Weights) -> Layer:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..common_config import SLIDING, CommonConfig, attention_biases, common_config, sliding_windows
+from ..common_config import CommonConfig, attention_biases, common_config, uniform_windows
 from ..layers.attention import Attention
 from ..layers.base import Layer
 from ..layers.experts import ExpertConfig, Experts
@@ -29,8 +29,7 @@ class Qwen3Moe(Family):
     @classmethod
     def read(cls, raw: Options) -> tuple[CommonConfig, Family]:
         window = raw["sliding_window"] if raw.flag("use_sliding_window") else None
-        every_layer = [SLIDING] * raw.integer("num_hidden_layers")
-        windows = sliding_windows(raw | {"layer_types": None, "sliding_window": window}, every_layer)
+        windows = uniform_windows(raw | {"sliding_window": window})
         experts = ExpertConfig.read(raw, "moe_intermediate_size", renormalize=raw.flag("norm_topk_prob"))
         config = common_config(raw, windows=windows, qk_norm=True, **attention_biases(raw))
         return config, cls(experts=experts, has_experts=layers_with_experts(raw))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...arithmetic import next_power_of_two
 from ...backends import Array
 from ..call import Call
 from .kernels import KernelSet, merge
@@ -49,7 +50,7 @@ def needed_passes(passes: Sequence[Pass], needed: Extent, trims: bool) -> list[P
     counts, kept = (*needed.blocks, needed.merges), []
     for one in passes:
         if count := counts[one.family]:
-            size = min(one.size, 1 << (count - 1).bit_length())
+            size = min(one.size, next_power_of_two(count))
             kept.append(one._replace(size=size) if trims and one.family != MERGE else one)
     return kept
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from ...arithmetic import ceil_div
+from ...arithmetic import ceil_div, next_power_of_two
 from ...backends import Array
 from ...dtypes import F32, I32, U32, DType
 from ...kernel import Buffer, Kernel, Scalar
@@ -108,7 +108,7 @@ def quantized_embedding(rows: Rows, encoding: Encoding, scaled: bool) -> Kernel:
 
 @functools.cache
 def rms_norm(rows: Rows, weight_type: DType, options: NormOptions) -> Kernel:
-    threads = min(max(32, 1 << (rows.runs - 1).bit_length()), 1024 if rows.backend == "cuda" else THREADS)
+    threads = min(max(32, next_power_of_two(rows.runs)), 1024 if rows.backend == "cuda" else THREADS)
     scalars = _floats(eps=True, x_scale=options.scales_x, weight_offset=options.offsets_weight)
     scalars += [Scalar("heads", "u32")] * options.per_head
     rotation: list[Buffer | Scalar] = [Buffer("positions", I32), Buffer("table", F32), Scalar("length")]

@@ -10,6 +10,7 @@ from ...quantized import Weight
 from ..call import Call
 from ..gemm.weights import Weights, as_one_expert, view_weights
 from . import kernels
+from .rows import layout_for
 
 
 def look_up(call: Call, ids: Any, table: Sequence[Any], scale: float, out: Any) -> Array:
@@ -23,7 +24,7 @@ def look_up(call: Call, ids: Any, table: Sequence[Any], scale: float, out: Any) 
     vocabulary, width = sum(block.shape[1] for block in blocks), blocks[0].k
     ids = call.indices("ids", ids, 0, vocabulary)
     dtype = F32 if out is None else call.view("out", out, FLOATS).dtype
-    result = call.output("out", out, (*ids.shape, width), dtype, "rows" if ids.ndim <= 2 else "packed")
+    result = call.output("out", out, (*ids.shape, width), dtype, layout_for(ids.ndim + 1))
     if call.on_cpu:
         call.launches.append(partial(_on_host, ids, scale, result, blocks))
     elif result.size:

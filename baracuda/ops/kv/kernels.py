@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from ... import dtypes
-from ...arithmetic import ceil_div
+from ...arithmetic import ceil_div, next_power_of_two
 from ...backends import Array
 from ...dtypes import DType
 from ...kernel import Buffer, Kernel, Scalar
@@ -24,7 +24,7 @@ def _chunk_word(dtype: DType) -> str:
 
 def _lanes(*dims: int) -> int:
     """The threads that share a row: a power of two, so that a warp holds whole rows."""
-    return min(_WARP, 1 << (max(dims) // CHUNK - 1).bit_length())
+    return min(_WARP, next_power_of_two(max(dims) // CHUNK))
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ... import dtypes
 from ...backends import Array
 from ..call import Call
 from ..gemm.launch import record
@@ -61,8 +60,8 @@ def moe_gemm(
         grouping = Grouping(call.indices("expert_ids", ids, -1, experts).strided((rows,)))
     else:
         grouping = _grouping_of(call, routing, experts, rows)
-    scales = None if topk_weights is None else _floats(call, "topk_weights", topk_weights, pairs).strided((rows,))
-    bias = None if bias is None else _floats(call, "bias", bias, (experts, n))
+    scales = None if topk_weights is None else call.float_values("topk_weights", topk_weights, pairs).strided((rows,))
+    bias = None if bias is None else call.float_values("bias", bias, (experts, n))
 
     result = call.output("out", out, (*pairs, n), result_type(x))
     if x.ndim == 2:
@@ -88,13 +87,6 @@ def _grouping_of(call: Call, routing: Routing, experts: int, rows: int) -> Group
         call.indices("routing.sorted_token_ids", routing.sorted_token_ids, 0, rows, (rows,)),
         call.indices("routing.offsets", routing.offsets, 0, rows + 1, (experts + 1,)),
     )
-
-
-def _floats(call: Call, name: str, x: Any, shape: tuple[int, ...]) -> Array:
-    view = call.view(name, x)
-    if view.shape != shape:
-        raise call.error(f"expected {name} of shape {shape}, got {view.shape}")
-    return call.values(name, view, view.dtype if view.dtype in dtypes.FLOATS else dtypes.F32)
 
 
 def _pair_rows(call: Call, x: Array) -> Array:

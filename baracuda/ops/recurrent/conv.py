@@ -6,7 +6,7 @@ from typing import Any
 from ...arithmetic import ceil_div, round_up
 from ...backends import Array
 from ..alignment import is_vectorizable
-from ..call import Call
+from ..call import Call, arrays_in
 from ..repeat import remembered
 from . import host, spec, tiling
 from .launch import RUN, launch
@@ -40,7 +40,7 @@ def causal_conv1d(
     of the pool for the state after each token (-1 for none), which is written whatever `update_state` says.
     """
     batching = Batching(lens, state_indices, has_state, token_state_indices)
-    call = Call("causal_conv1d", device, stream, x, weight, state, bias, *batching, *spec.arrays_in(out))
+    call = Call("causal_conv1d", device, stream, x, weight, state, bias, *batching, *arrays_in(out))
     x, weight = spec.activations(call, "x", x, "B, C, T"), call.view("weight", weight)
     batch, channels, tokens = x.shape
     if weight.ndim != 2 or len(weight) != channels:

@@ -7,7 +7,7 @@ from ... import dtypes
 from ...arithmetic import ceil_div
 from ...backends import Array
 from ..alignment import is_vectorizable
-from ..call import Call, Layout
+from ..call import Call, Layout, arrays_in
 from ..repeat import remembered
 from . import host, spec, tiling
 from .chunked import divide, launch_chunked, normalized
@@ -50,7 +50,7 @@ def gated_delta_rule(
     of the pool for the state after each token (-1 for none), which is written whatever `update_state` says.
     """
     batching = Batching(lens, state_indices, has_state, token_state_indices)
-    arrays = q, k, v, g, beta, state, a_log, dt_bias, *batching, *spec.arrays_in(out)
+    arrays = q, k, v, g, beta, state, a_log, dt_bias, *batching, *arrays_in(out)
     call = Call("gated_delta_rule", device, stream, *arrays)
     q, k = (spec.activations(call, name, x, "B, T, H, K") for name, x in (("q", q), ("k", k)))
     v = spec.activations(call, "v", v, "B, T, H, V")

@@ -7,7 +7,7 @@ from ... import dtypes
 from ...arithmetic import ceil_div
 from ...backends import Array
 from ...errors import InvalidInput
-from ..call import Call
+from ..call import Call, arrays_in
 from ..repeat import remembered
 from . import host, spec
 from .launch import launch
@@ -23,7 +23,7 @@ def gdn_gating(
 
     b and a are [..., H]; a_log and dt_bias are [H].
     """
-    call = Call("gdn_gating", device, stream, b, a, a_log, dt_bias, *spec.arrays_in(out))
+    call = Call("gdn_gating", device, stream, b, a, a_log, dt_bias, *arrays_in(out))
     b = call.view("b", b)
     if not b.shape:
         raise call.error("expected b of shape [..., H], got a scalar")

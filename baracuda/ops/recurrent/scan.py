@@ -8,7 +8,7 @@ from ... import dtypes
 from ...arithmetic import ceil_div
 from ...backends import Array
 from ..alignment import is_vectorizable
-from ..call import Call, Layout
+from ..call import Call, Layout, arrays_in
 from ..repeat import remembered
 from . import host, spec, tiling
 from .chunked import divide, launch_chunked
@@ -52,7 +52,7 @@ def selective_scan(
     of the pool for the state after each token (-1 for none), which is written whatever `update_state` says.
     """
     batching = Batching(lens, state_indices, has_state, token_state_indices)
-    call = Call("selective_scan", device, stream, x, dt, a, b, c, d, dt_bias, state, *batching, *spec.arrays_in(out))
+    call = Call("selective_scan", device, stream, x, dt, a, b, c, d, dt_bias, state, *batching, *arrays_in(out))
     x = spec.activations(call, "x", x, "B, T, H, P")
     b, c = (spec.activations(call, name, array, "B, T, groups, N") for name, array in (("b", b), ("c", c)))
     batch, tokens, heads, head_dim = x.shape

@@ -79,8 +79,3 @@ def check_limit(call: Call, what: str, value: int, maximum: int, minimum: int = 
         raise call.error(f"expected {what} of at least {minimum}, got {value}")
     if value > maximum:
         raise Unsupported(f"{call.op}: expected {what} of at most {maximum}, got {value}")
-
-
-def arrays_in(out: Any) -> tuple[Any, ...]:
-    """The entries of `out=`, any of which may name the call's device."""
-    return tuple(out) if isinstance(out, tuple | list) else ()

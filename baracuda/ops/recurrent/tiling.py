@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ... import dtypes
-from ...arithmetic import ceil_div, round_up
+from ...arithmetic import ceil_div, next_power_of_two, round_up
 from ...backends import Limits
 from ...dtypes import DType
 from .launch import RUN
@@ -64,7 +64,7 @@ class ConvTiles(NamedTuple):
 
 
 def delta_tiles(key_dim: int, value_dim: int, max_length: int, limits: Limits) -> DeltaTiles:
-    slices = max(4, _power_of_two(ceil_div(key_dim, 16)))
+    slices = max(4, next_power_of_two(ceil_div(key_dim, 16)))
     rows = RUN * ceil_div(key_dim, RUN * slices)
     threads = 64 if limits.backend == "wgpu" else min(128, 32 * ceil_div(slices * value_dim, 32 * RUN))
     return DeltaTiles(threads, slices, rows, _stage(slices * rows, threads, max_length, limits))
@@ -109,7 +109,7 @@ def record_bytes(corrects: bool) -> int:
 
 
 def scan_tiles(head_dim: int, state_size: int, max_length: int, limits: Limits) -> ScanTiles:
-    lanes = max(4, _power_of_two(ceil_div(state_size, 16)))
+    lanes = max(4, next_power_of_two(ceil_div(state_size, 16)))
     runs, rows = ceil_div(state_size, RUN * lanes), 2
     threads = 64 if limits.backend == "wgpu" else min(128, 32 * ceil_div(lanes * head_dim, 32 * rows))
     return ScanTiles(threads, lanes, runs, rows, _stage(RUN * lanes * runs, threads, max_length, limits))
@@ -120,7 +120,7 @@ def conv_tiles(width: int, max_length: int, limits: Limits) -> ConvTiles:
     run = 8 if limits.backend == "cuda" else RUN
     if max_length <= 1:
         return ConvTiles(128, run, 0, 1, 4 if limits.backend == "cuda" and width <= 4 else 1)
-    return ConvTiles(128, run, 8, max(8, _power_of_two(width)), 1)
+    return ConvTiles(128, run, 8, max(8, next_power_of_two(width)), 1)
 
 
 def _stage(width: int, threads: int, max_length: int, limits: Limits) -> int:
@@ -135,7 +135,3 @@ def _stage_bytes(key_dim: int, consumers: int, corrects: bool) -> int:
     q = k = CHUNK * (round_up(key_dim, _TILE) + _ROW_PADDING) * _ELEMENT_BYTES
     v = CHUNK * (consumers * _TILE + _ROW_PADDING) * _ELEMENT_BYTES
     return record_bytes(corrects) + q + k + v
-
-
-def _power_of_two(minimum: int) -> int:
-    return 1 << (minimum - 1).bit_length()

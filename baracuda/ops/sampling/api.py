@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..call import Call
+from ..call import Call, arrays_in
 from ..repeat import remembered, remembered_with
 from . import constraints, draw, penalties, rows, scores, settings, verify
 from .settings import FILTERS, PENALTIES, RANDOMNESS, seed_or_fresh
@@ -98,7 +98,7 @@ def verify_chain(
     A draft id of -1 ends a row. `draft_probs=None` means greedy drafts. `uniforms` [B, n] replaces the accept draws.
     """
     chain = verify.Chain(target_probs, draft_probs, draft_ids, uniforms, seed_or_fresh(seed), step)
-    call = Call("verify_chain", device, stream, *chain, *(out if isinstance(out, list | tuple) else ()))
+    call = Call("verify_chain", device, stream, *chain, *arrays_in(out))
     return call.finish(*verify.record(call, chain, *call.outs(out, 2)))
 
 
@@ -161,5 +161,5 @@ def logprobs(logits: Any, ids: Any, k: int = 0, *, out: Any = None, device: Any 
 
     The largest come first, and ties go to the lowest id. An id of -1 gives -inf, and a row with a NaN gives NaN.
     """
-    call = Call("logprobs", device, stream, logits, ids, *(out if isinstance(out, list | tuple) else ()))
+    call = Call("logprobs", device, stream, logits, ids, *arrays_in(out))
     return call.finish(*scores.record(call, logits, ids, k, call.outs(out, 3)))

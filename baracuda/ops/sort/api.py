@@ -8,7 +8,7 @@ import numpy as np
 from ... import dtypes
 from ...backends import Array
 from ...layouts import switch, whole_number
-from ..call import Call
+from ..call import Call, arrays_in
 from ..overlap import apart_from
 from ..repeat import remembered
 from ..scalars import finite
@@ -38,7 +38,7 @@ def sort(
     stream: Any = None,
 ) -> Any:
     """(values, indices): each row in `argsort`'s order. With `in_place`, the values overwrite x."""
-    call = Call("sort", device, stream, x, *_arrays_in(out))
+    call = Call("sort", device, stream, x, *arrays_in(out))
     keys, given = _keys(call, x, MAX_WIDTH), call.outs(out, 2)
     in_place = switch("sort", "in_place", in_place)
     if in_place and given[0] is not None:
@@ -52,7 +52,7 @@ def sort(
 @remembered
 def topk(x: Any, k: int, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
     """(values, indices) of each row's k largest, descending. Ties go to the lowest index, and NaN is largest."""
-    call = Call("topk", device, stream, x, *_arrays_in(out))
+    call = Call("topk", device, stream, x, *arrays_in(out))
     keys = _keys(call, x, MAX_WIDTH)
     values, indices = _outputs(call, call.outs(out, 2), "values", _top_shape(call, keys, k), keys.dtype)
     record(call, Ranking(_place(call, keys, values, indices), _rows(indices), True, _rows(values)))
@@ -67,7 +67,7 @@ def topk_softmax(
 
     +inf logits share all the mass, a row of -inf gives zeros, and a row with a NaN gives NaN.
     """
-    call = Call("topk_softmax", device, stream, x, *_arrays_in(out))
+    call = Call("topk_softmax", device, stream, x, *arrays_in(out))
     keys = _keys(call, x, MAX_SOFTMAX_WIDTH)
     weights, indices = _outputs(call, call.outs(out, 2), "weights", _top_shape(call, keys, k), dtypes.F32)
     if keys.dtype not in dtypes.FLOATS:
@@ -96,7 +96,7 @@ def topk_sigmoid(
     The experts form `groups` equal runs, and only the `top_groups` whose two largest sum highest are chosen from.
     A weight is `scale * sigmoid(x)`, with `renormalize` over the sum of the k sigmoids. E is at most 1,024.
     """
-    call = Call("topk_sigmoid", device, stream, x, bias, *_arrays_in(out))
+    call = Call("topk_sigmoid", device, stream, x, bias, *arrays_in(out))
     keys = _keys(call, x, sigmoid.MAX_EXPERTS)
     shape, experts = _top_shape(call, keys, k), keys.shape[-1]
     groups = whole_number(call.op, "groups", groups, 1)
@@ -112,19 +112,11 @@ def topk_sigmoid(
     router = sigmoid.Router(groups, top_groups, call.flag("renormalize", renormalize), finite(call, "scale", scale))
     weights, indices = _outputs(call, call.outs(out, 2), "weights", shape, dtypes.F32)
     if bias is not None:
-        bias = call.view("bias", bias)
-        if bias.shape != (experts,):
-            raise call.error(f"expected bias of shape ({experts},), got {bias.shape}")
-        bias = call.values("bias", bias, bias.dtype if bias.dtype in dtypes.FLOATS else dtypes.F32)
-        bias = apart_from(call, bias, weights, indices)
+        bias = apart_from(call, call.float_values("bias", bias, (experts,)), weights, indices)
     if keys.dtype not in dtypes.FLOATS:
         keys = call.values("x", keys, dtypes.F32)
     sigmoid.record(call, router, _place(call, keys, weights, indices), bias, _rows(weights), _rows(indices))
     return call.finish(weights, indices)
-
-
-def _arrays_in(out: Any) -> tuple[Any, ...]:
-    return tuple(out) if isinstance(out, tuple | list) else ()
 
 
 def _keys(call: Call, x: Any, max_width: int) -> Array:

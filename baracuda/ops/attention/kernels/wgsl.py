@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ....arithmetic import next_power_of_two
 from ....backends import Limits
 from ....dtypes import DType
 from ....kernel import Kernel
@@ -21,7 +22,7 @@ _SHARED_BYTES_PER_MULTIPROCESSOR, _RESERVED_BYTES = 64 << 10, 1024
 
 def lanes_for(dim: int) -> int:
     """The power of two of threads that covers a row with eight elements each."""
-    return 1 << (dim // 8 - 1).bit_length()
+    return next_power_of_two(dim // 8)
 
 
 def _word_of(dtype: DType) -> str:
