@@ -1,9 +1,6 @@
 """Every workload, from one module for each family."""
 
-from . import attention, cache, chunked, eager, engine, experts, families, host, quantized, recurrent, sampling
+from . import attention, cache, chunked, eager, engine, experts, families, host, linear, quantized, recurrent, sampling
 
-WORKLOADS = [
-    workload
-    for family in (attention, chunked, sampling, experts, recurrent, cache, host, eager, engine, quantized, families)
-    for workload in family.WORKLOADS
-]
+_OPS = attention, chunked, sampling, experts, recurrent, cache, linear, host, eager
+WORKLOADS = [workload for family in (*_OPS, engine, quantized, families) for workload in family.WORKLOADS]
