@@ -6,7 +6,7 @@ from typing import Any
 
 from .errors import Error, InvalidInput, Unsupported
 from .ops.attention.reference import attention, cascade_attention, chunked_attention, paged_attention, ragged_attention
-from .ops.dense.reference import add, cast, embedding, glu, linear, rms_norm, rope, silu_gate, soft_cap
+from .ops.dense.reference import cast, embedding, glu, linear, rms_norm, rope, silu_gate, soft_cap
 from .ops.kv.reference import append_kv
 from .ops.merge.reference import merge_state, merge_states
 from .ops.moe.reference import moe_gemm, moe_route, moe_sum
@@ -25,7 +25,6 @@ from .ops.sampling.reference import (
 from .ops.sort.reference import argsort, sort, topk, topk_sigmoid, topk_softmax
 
 __all__ = [
-    "add",
     "append_kv",
     "apply_logit_bias",
     "apply_penalties",

@@ -42,7 +42,6 @@ def test_any_rank_stride_or_empty_axis(device, outer, step):
     for interleaved in (False, True):
         wanted = bc.reference.glu(host, interleaved=interleaved)
         np.testing.assert_allclose(bc.dense.glu(x, interleaved=interleaved), wanted, atol=1e-5)
-    np.testing.assert_allclose(bc.dense.add(x, x, scale=2), 3 * host, atol=1e-5)
     np.testing.assert_allclose(bc.dense.soft_cap(x, 2), 2 * np.tanh(host / 2), atol=1e-5)
     ids, table = rng.integers(0, 5, outer), rng.standard_normal((5, 8)).astype(np.float32)
     np.testing.assert_array_equal(bc.dense.embedding(ids, table, device=device), table[ids])
@@ -72,15 +71,11 @@ TABLE = np.ones((3, 4), np.float32)
         ("rms_norm", (X, TABLE[0]), {"gate": TABLE}, "gate of x's shape"),
         ("rope", (X, [0, 1], TABLE), {"rotary_dim": 6}, "rotary_dim of at most 4"),
         ("rope", (X, [0, 1], TABLE), {"rotary_dim": 2}, r"\[positions, 2\]"),
-        ("rope", (X, [0, 1], TABLE), {"weight_offset": 1}, "a norm"),
-        ("rope", (X, [0, 1], TABLE), {"norm": TABLE}, "norm of shape"),
         ("glu", (X,), {"activation": "relu"}, "activation"),
         ("glu", (X,), {"activation": "gelu", "alpha": 2}, "alpha only"),
         ("glu", (X,), {"limit": 0}, "limit to be positive"),
         ("glu", (X[..., :3],), {}, "holds both"),
         ("glu", (X, X), {"interleaved": True}, "up=None"),
-        ("add", (X, TABLE), {}, "y of x's shape"),
-        ("add", (X, X), {"scale": "2"}, "scale"),
         ("soft_cap", (X, np.nan), {}, "cap"),
         ("cast", (X, "int8"), {}, "got int8"),
     ],

@@ -27,7 +27,6 @@ CALLS = {
     dense.rope: lambda a, n: ([a((3, 2, 8)), a(3, "i4"), a((8, 8), "f4")], {}),
     dense.silu_gate: lambda a, n: ([a((3, 16)), a((3, 16))], {}),
     dense.glu: lambda a, n: ([a((3, 16))], {"interleaved": True, "limit": 3.0}),
-    dense.add: lambda a, n: ([a((3, 16)), a((3, 16))], {"scale": 0.5}),
     dense.soft_cap: lambda a, n: ([a((3, 16)), 2.0], {}),
     dense.cast: lambda a, n: ([a((3, 16)), "f16"], {"out": a((3, 16))}),
     dense.linear: lambda a, n: ([a((64, 64)), a((64, 64))], {"residual": a((64, 64)), "out": a((64, 64))}),

@@ -82,7 +82,7 @@ def _offset_norm(dtype: DType, width: int, device: Device) -> Iterator[Compariso
     x, before, weight = _normal(0, (5, width), dtype, 3), _normal(1, (5, width), dtype), _normal(2, (width,), dtype)
     residual, out = device.array(before), poisoned(device, x.shape, dtype)
     dense.rms_norm(device.array(x), weight, residual=residual, x_scale=0.22, weight_offset=1, out=out)
-    yield _rounded_once("the residual", residual, reference.add(before, x, scale=0.22), dtype)
+    yield _rounded_once("the residual", residual, before.astype(np.float64) + 0.22 * x.astype(np.float64), dtype)
     yield _rounded_once("its norm", out, reference.rms_norm(residual.numpy(), weight, weight_offset=1), dtype)
 
 
@@ -105,16 +105,6 @@ def _partial_rope(dtype: DType, width: int, turning: int, interleaved: bool, dev
         yield _rounded_once(label, out, exact, dtype)
 
 
-def _normed_rope(dtype: DType, norm: tuple[int, ...], options: dict[str, Any], device: Device) -> Iterator[Comparison]:
-    host, positions = _normal(0, (6, 5, norm[-1]), dtype, 9), np.array([0, 1, 99, -1, 100, 77], np.int32)
-    turning, weight, fused = options.get("rotary_dim", norm[-1]), _normal(1, norm, dtype), device.array(host)
-    table = dense.rope_table(10000.0 ** (-np.arange(0, turning, 2) / turning), 100)
-    dense.rope(fused[:, :4], device.array(positions), table, norm=weight, **options, out=fused[:, :4])
-    exact = reference.rope(host[:, :4], positions, table, norm=weight, **options)
-    yield _rounded_once("the heads", fused[:, :4], exact, dtype)
-    yield Comparison("their neighbour", fused[:, 4], host[:, 4])
-
-
 def _glu(dtype: DType, width: int, options: dict[str, Any], device: Device) -> Iterator[Comparison]:
     for label, spread in [("small values", 1), ("usual values", 5), ("beyond the range of exp", 50)]:
         host = _normal(0, (3, 2, 2 * width), dtype, spread)
@@ -130,13 +120,6 @@ def _output_gate(device: Device) -> Iterator[Comparison]:
     attended = device.array(host)
     dense.glu(device.array(queries_and_gates)[..., 64:], attended, activation="sigmoid", out=attended)
     yield _rounded_once("out", attended, reference.glu(queries_and_gates[..., 64:], host, activation="sigmoid"), BF16)
-
-
-def _add(dtype: DType, width: int, device: Device) -> Iterator[Comparison]:
-    x, y = _normal(0, (5, width), dtype), _normal(1, (5, width), dtype, 3)
-    total = device.array(x)
-    dense.add(total, device.array(y), scale=-0.3, out=total)
-    yield _rounded_once("in place", total, reference.add(x, y, scale=-0.3), dtype)
 
 
 def _soft_cap(dtype: DType, width: int, device: Device) -> Iterator[Comparison]:
@@ -177,17 +160,12 @@ CASES += [
     Case("dense/rope-partial-unaligned-f16", partial(_partial_rope, F16, 18, 16, False)),
     Case("dense/rope-interleaved-bf16", partial(_partial_rope, BF16, 64, 64, True)),
     Case("dense/rope-interleaved-partial-f16", partial(_partial_rope, F16, 16, 6, True)),
-    Case("dense/rope-normed-bf16", partial(_normed_rope, BF16, (4, 128), {})),
-    Case("dense/rope-normed-partial-bf16", partial(_normed_rope, BF16, (256,), {"rotary_dim": 64, "weight_offset": 1})),
-    Case("dense/rope-normed-interleaved-f32", partial(_normed_rope, F32, (4, 602), {"interleaved": True, "eps": 9})),
     Case("dense/glu-gelu-f32", partial(_glu, F32, 200, {"activation": "gelu"})),
     Case("dense/glu-gelu_tanh-f32", partial(_glu, F32, 200, {"activation": "gelu_tanh"})),
     Case("dense/glu-clamped-f16", partial(_glu, F16, 13, _CLAMPED)),
     Case("dense/glu-clamped-interleaved-bf16", partial(_glu, BF16, 360, {**_CLAMPED, "interleaved": True})),
     Case("dense/glu-interleaved-f16", partial(_glu, F16, 13, {"interleaved": True})),
     Case("dense/glu-sigmoid-in-place", _output_gate),
-    Case("dense/add-bf16", partial(_add, BF16, 1000)),
-    Case("dense/add-f16", partial(_add, F16, 13)),
     Case("dense/soft_cap-f32", partial(_soft_cap, F32, 1001)),
     Case("dense/soft_cap-bf16", partial(_soft_cap, BF16, 1000)),
 ]

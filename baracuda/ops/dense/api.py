@@ -77,7 +77,7 @@ def rms_norm(
     """
     call = Call("rms_norm", device, stream, x, weight, residual, gate, out)
     x = rows_input(call, "x", x)
-    width, weight = x.shape[-1], _norm_weight(call, "weight", weight, x, eps, kernels.MAX_NORM_WIDTH)
+    width, weight = x.shape[-1], _norm_weight(call, weight, x, eps)
     x_scale, weight_offset = finite(call, "x_scale", x_scale), finite(call, "weight_offset", weight_offset)
     gate_first = call.flag("gate_first", gate_first)
     if x_scale != 1 and residual is None:
@@ -108,13 +108,13 @@ def rms_norm(
     return call.finish(result)
 
 
-def _norm_weight(call: Call, name: str, weight: Any, x: Array, eps: Any, max_width: int) -> Array:
+def _norm_weight(call: Call, weight: Any, x: Array, eps: Any) -> Array:
     """Also checks the norm's width and eps."""
-    placed, width = call.input(name, weight, FLOATS), x.shape[-1]
+    placed, width = call.input("weight", weight, FLOATS), x.shape[-1]
     if placed.shape not in ((width,), x.shape[-2:]):
-        raise call.error(f"expected {name} of shape {(width,)}, or [H, D] for x [..., H, D], got {placed.shape}")
-    if width > max_width:
-        raise call.error(f"expected rows of at most {max_width} elements to normalise, got {width}")
+        raise call.error(f"expected weight of shape {(width,)}, or [H, D] for x [..., H, D], got {placed.shape}")
+    if width > kernels.MAX_NORM_WIDTH:
+        raise call.error(f"expected rows of at most {kernels.MAX_NORM_WIDTH} elements to normalise, got {width}")
     is_number: bool = isinstance(eps, Real)
     if not (is_number and 0 <= eps <= sys.float_info.max):
         raise call.error(f"expected eps to be a finite number that is not negative, got {eps!r}")
@@ -145,9 +145,6 @@ def rope(
     *,
     rotary_dim: int | None = None,
     interleaved: bool = False,
-    norm: Any = None,
-    eps: float = 1e-6,
-    weight_offset: float = 0.0,
     out: Any = None,
     device: Any = None,
     stream: Any = None,
@@ -156,9 +153,8 @@ def rope(
 
     `interleaved` pairs lanes 2i and 2i + 1. With `rotary_dim`, only that many leading lanes turn, and it stands for D.
     A token whose device position lies outside the table is not rotated.
-    With `norm`, [D] or [H, D], each head first takes `rms_norm` with that weight, `eps` and `weight_offset`.
     """
-    call = Call("rope", device, stream, x, positions, table, norm, out)
+    call = Call("rope", device, stream, x, positions, table, out)
     x = rows_input(call, "x", x)
     if x.ndim != 3 or x.shape[2] % 2:
         raise call.error(f"expected x of shape [T, H, D] with an even D, got {x.shape}")
@@ -172,20 +168,6 @@ def rope(
         raise call.error(f"expected a table of shape [positions, {width}], got {table.shape}")
     positions = call.indices("positions", positions, 0, len(table), (tokens,))
     result = call.output("out", out, x.shape, x.dtype, "rows")
-    weight_offset = finite(call, "weight_offset", weight_offset)
-    if norm is not None:
-        norm = _norm_weight(call, "norm", norm, x, eps, kernels.MAX_ROTATED_NORM_WIDTH)
-        if call.on_cpu:
-            call.compute(host.normed_rope, x, norm, float(eps), weight_offset, positions, table, interleaved, result)
-        elif x.size:
-            options = kernels.NormOptions(weight_offset != 0, norm.ndim == 2, rotary_dim=width, interleaved=interleaved)
-            kernel = kernels.rms_norm(kernels.Rows(call.limits.backend, x.dtype, head_dim), norm.dtype, options)
-            values = dict(kernels.addressing(x=x, out=result), positions=positions, table=table, length=len(table))
-            scalars = {"eps": float(eps), "weight_offset": weight_offset, "heads": heads}
-            call.launch(kernel, tokens * heads, **values, weight=norm, **scalars)
-        return call.finish(result)
-    if weight_offset or finite(call, "eps", eps) != 1e-6:
-        raise call.error("expected a norm for eps and weight_offset to apply to, got None")
     turned = result
     if width < head_dim:
         if x.size and x.key != result.key:

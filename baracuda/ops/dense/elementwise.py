@@ -1,4 +1,4 @@
-"""Gates, scaled sums and the soft cap. Arithmetic is f32 whatever the storage type."""
+"""Gates and the soft cap. Arithmetic is f32 whatever the storage type."""
 
 from typing import Any
 
@@ -79,22 +79,6 @@ def glu(
         kernel = kernels.glu(rows, activation, interleaved, limit is not None)
         values = dict(kernels.addressing(**arrays, out=result), alpha=alpha, limit=limit or 0.0, up_offset=up_offset)
         call.launch(kernel, rows.grid(result.size // width), **values)
-    return call.finish(result)
-
-
-@remembered
-def add(x: Any, y: Any, *, scale: float = 1.0, out: Any = None, device: Any = None, stream: Any = None) -> Any:
-    """`x + scale * y`, for arrays of one shape and dtype. `out` may be either."""
-    call = Call("add", device, stream, x, y, out)
-    x, scale = rows_input(call, "x", x), finite(call, "scale", scale)
-    y = rows_like(call, "y", y, "x", x)
-    result = call.output("out", out, x.shape, x.dtype, layout_for(x.ndim))
-    if call.on_cpu:
-        call.compute(host.add, x, y, scale, result)
-    elif x.size:
-        rows = kernels.Rows(call.limits.backend, x.dtype, x.shape[-1])
-        values = kernels.addressing(x=x, y=y, out=result)
-        call.launch(kernels.add(rows), rows.grid(x.size // rows.width), **values, scale=scale)
     return call.finish(result)
 
 

@@ -54,23 +54,6 @@ def rope(x: HostArray, positions: HostArray, table: HostArray, interleaved: bool
         out[...] = wide
 
 
-def normed_rope(
-    x: HostArray,
-    weight: HostArray,
-    eps: float,
-    weight_offset: float,
-    positions: HostArray,
-    table: HostArray,
-    interleaved: bool,
-    out: HostArray,
-) -> None:
-    normed = np.empty(x.shape, F32)
-    rms_norm(x, weight, eps, None, 1.0, weight_offset, None, False, normed)
-    turning = normed[..., : table.shape[1]]
-    rope(turning, positions, table, interleaved, turning)
-    out[...] = normed
-
-
 def _rotated(x: HostArray, rows: HostArray, interleaved: bool) -> HostArray:
     half = x.shape[-1] // 2
     low, high = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
@@ -116,11 +99,6 @@ def glu(
     else:
         activated = gate * sigmoid((8 / np.pi) ** 0.5 * gate * (1 + 0.044715 * gate * gate))
     np.multiply(activated, up + up_offset, out=out, casting="unsafe")
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def add(x: HostArray, y: HostArray, scale: float, out: HostArray) -> None:
-    np.add(_wide(x), scale * _wide(y), out=out, casting="unsafe")
 
 
 @np.errstate(over="ignore", invalid="ignore")

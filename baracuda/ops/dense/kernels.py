@@ -15,8 +15,6 @@ from ..gemm.weights import plane_arguments
 THREADS = 256
 # CUDA's RMSNorm holds a row in one block's registers.
 MAX_NORM_WIDTH = 32768
-# A row that is also rotated passes through shared memory.
-MAX_ROTATED_NORM_WIDTH = 1024
 
 
 @dataclass(frozen=True)
@@ -49,9 +47,6 @@ class NormOptions(NamedTuple):
     adds: bool = False
     scales_x: bool = False
     gating: Literal["before", "after"] | None = None
-    # The lanes that RoPE turns afterwards.
-    rotary_dim: int = 0
-    interleaved: bool = False
 
 
 def addressing(**arrays: Array) -> dict[str, Any]:
@@ -111,12 +106,10 @@ def rms_norm(rows: Rows, weight_type: DType, options: NormOptions) -> Kernel:
     threads = min(max(32, next_power_of_two(rows.runs)), 1024 if rows.backend == "cuda" else THREADS)
     scalars = _floats(eps=True, x_scale=options.scales_x, weight_offset=options.offsets_weight)
     scalars += [Scalar("heads", "u32")] * options.per_head
-    rotation: list[Buffer | Scalar] = [Buffer("positions", I32), Buffer("table", F32), Scalar("length")]
-    others = [Buffer("weight", weight_type), *scalars, *(rotation if options.rotary_dim else [])]
     reads = ["x", "gate"] if options.gating else ["x"]
     writes = ["residual", "out"] if options.adds else ["out"]
     constants = {"threads": threads, "weight_type": weight_type, **options._asdict()}
-    return _kernel("rms_norm", rows, reads, writes, *others, **constants)
+    return _kernel("rms_norm", rows, reads, writes, Buffer("weight", weight_type), *scalars, **constants)
 
 
 @functools.cache
@@ -137,11 +130,6 @@ def glu(rows: Rows, activation: str, interleaved: bool, clamps: bool) -> Kernel:
     scalars = _floats(alpha=activation == "silu", limit=clamps, up_offset=True)
     reads = ["both"] if interleaved else ["gate", "up"]
     return _kernel("glu", rows, reads, ["out"], *scalars, activation=activation, interleaved=interleaved, clamps=clamps)
-
-
-@functools.cache
-def add(rows: Rows) -> Kernel:
-    return _kernel("add", rows, ["x", "y"], ["out"], *_floats(scale=True))
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import numpy as np
 from ...dtypes import HostArray, resolve
 from ..plain import plain, wide
 
-__all__ = ["add", "cast", "embedding", "glu", "linear", "rms_norm", "rope", "silu_gate", "soft_cap"]
+__all__ = ["cast", "embedding", "glu", "linear", "rms_norm", "rope", "silu_gate", "soft_cap"]
 
 
 def embedding(ids: Any, table: Any, *, scale: float = 1.0) -> HostArray:
@@ -33,19 +33,9 @@ def rms_norm(
     return np.asarray(normed if gate_first else normed * gated)
 
 
-def rope(
-    x: Any,
-    positions: Any,
-    table: Any,
-    *,
-    rotary_dim: int | None = None,
-    interleaved: bool = False,
-    norm: Any = None,
-    eps: float = 1e-6,
-    weight_offset: float = 0.0,
-) -> HostArray:
+def rope(x: Any, positions: Any, table: Any, *, rotary_dim: int | None = None, interleaved: bool = False) -> HostArray:
     """Two lanes are one complex number. A position outside the table does not rotate its token."""
-    values = wide(x).copy() if norm is None else rms_norm(x, norm, eps=eps, weight_offset=weight_offset)
+    values = wide(x).copy()
     positions, table = plain(positions).astype(np.int64), wide(table)
     known = (positions >= 0) & (positions < len(table))
     cos, sin = np.split(table[positions * known], 2, axis=-1)
@@ -84,10 +74,6 @@ def glu(
         "sigmoid": lambda: _sigmoid(g),
     }
     return np.asarray(activations[activation]() * (wide(up).clip(-bound, bound) + up_offset))
-
-
-def add(x: Any, y: Any, *, scale: float = 1.0) -> HostArray:
-    return np.asarray(wide(x) + scale * wide(y))
 
 
 def soft_cap(x: Any, cap: float | None, *, scale: float = 1.0) -> HostArray:
