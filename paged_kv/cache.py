@@ -28,7 +28,7 @@ from .ledger import PageLedger
 from .memory import MAX_BYTES, Memory, PoolSizes, pool_sizes, too_large
 from .prefix import Salt, TokenChain, token_array
 from .requests import Step
-from .slots import Slots, StateRows, span_positions
+from .slots import Slots, StateRows, slots_in_pool, span_positions
 from .storage import Storage, fixed_bytes, page_bytes
 
 # A window's table leaves out a sequence's first pages, so these options would count from the wrong token.
@@ -350,11 +350,7 @@ class PagedKVCache:
             if not self.ledger.issued(slots.snapshot):
                 raise InvalidInput(f"{op}: expected slots of this cache, got those of another")
             slots.check_fresh(op)
-            reservation = slots.reservation
-            if window is not None:
-                if reservation is None:
-                    raise InvalidInput(f"{op}: expected a window layer's slots whole, or a part of slots.windows' own")
-                slots = slots.windows[window].slots
+            reservation, slots = slots.reservation, slots_in_pool(op, slots, window)
         if reservation is not None:
             if window not in reservation.uploaded:
                 reservation.uploaded[window] = self.device.upload(np.asarray(slots))

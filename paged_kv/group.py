@@ -66,6 +66,10 @@ class Group(ABC):
     def pages_needed(self, growth: Growth) -> int: ...
 
     @abstractmethod
+    def pages_to_reserve(self, num_tokens: int) -> int:
+        """For a new sequence that takes all of these tokens, at least one, in one step."""
+
+    @abstractmethod
     def affordable(self, growth: Growth, more: np.ndarray, drafts: bool) -> np.ndarray:
         """How many of `more` tokens for each sequence still fit beside `growth`. The first are served first."""
 

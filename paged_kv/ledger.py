@@ -175,19 +175,30 @@ class PageLedger:
     def can_truncate(self, seq: int, length: int) -> bool:
         return length >= self._states[seq].length or all(group.can_truncate(seq, length) for group in self.groups)
 
-    def fewest_to_free(self, candidates: Iterable[int], pages: int) -> list[int] | None:
-        """The shortest leading part of `candidates` whose end would free that many pages, if there is one."""
-        refs = self._allocator.refs
-        released: Counter[int] = Counter()
+    def shortfalls(self, num_tokens: int, reserved_pages: int) -> dict[Group | None, int]:
+        """What each pool lacks for a new sequence, if anything. None is the main one, which keeps `reserved_pages`."""
+        if not num_tokens:
+            return {}
+        lacking: dict[Group | None, int] = {None: self.pages_for(num_tokens) + reserved_pages - self.free_pages}
+        lacking.update((group, group.pages_to_reserve(num_tokens) - group.allocator.free) for group in self.groups)
+        return {pool: count for pool, count in lacking.items() if count > 0}
+
+    def fewest_to_free(self, candidates: Iterable[int], shortfalls: dict[Group | None, int]) -> list[int] | None:
+        """The shortest leading part of `candidates` whose end would make up these `shortfalls`, if there is one."""
+        lacking = Counter(shortfalls)
+        released: Counter[tuple[Group | None, int]] = Counter()
         victims: list[int] = []
         for seq in candidates:
-            if pages <= 0:
+            if not lacking:
                 break
             victims.append(seq)
-            held = self._states[seq].pages
-            released.update(held)
-            pages -= sum(released[page] == refs[page] for page in held)
-        return victims if pages <= 0 else None
+            for group in lacking:
+                refs = (self._allocator if group is None else group.allocator).refs
+                for page in (self._states[seq] if group is None else group.held[seq]).pages:
+                    released[group, page] += 1
+                    lacking[group] -= released[group, page] == refs[page]
+            lacking = +lacking
+        return None if lacking else victims
 
     # Changes
 

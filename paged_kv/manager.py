@@ -15,6 +15,7 @@ from baracuda.layouts import whole_number
 
 from .allocator import checked_policy
 from .cache import PagedKVCache
+from .group import Group
 from .journal import atomic
 from .slots import Slots
 
@@ -60,13 +61,14 @@ class BlockManager:
         return 1 - self.cache.free_pages / self.cache.num_pages
 
     def can_allocate(self, num_tokens: int) -> bool:
-        return self._pages_for("can_allocate", num_tokens) <= self.available_pages
+        return not self._shortfalls("can_allocate", num_tokens)
 
     @atomic
     def allocate(self, num_tokens: int, *, priority: float = 0) -> tuple[int, Slots]:
         """A new sequence of `num_tokens`, and the slots to write them to."""
         priority = checked_priority("allocate", priority)
-        if (needed := self._pages_for("allocate", num_tokens)) > self.available_pages:
+        needed = ceil_div(whole_number("allocate", "num_tokens", num_tokens), self.cache.page_size)
+        if needed > self.available_pages:
             raise OutOfPages(
                 f"allocate: needs {needed} pages, but {self.cache.free_pages} are free "
                 f"and {self.reserved_pages} are reserved"
@@ -105,13 +107,13 @@ class BlockManager:
         """
         op = "evict"
         ceiling = math.inf if below_priority is None else checked_priority(op, below_priority)
-        needed = self._pages_for(op, num_tokens)
-        shortfall = needed + self.reserved_pages - self.cache.free_pages if needed else 0
-        victims = self._ledger.fewest_to_free(self._candidates(ceiling), shortfall)
+        shortfalls = self._shortfalls(op, num_tokens)
+        victims = self._ledger.fewest_to_free(self._candidates(ceiling), shortfalls)
         if victims is None:
             candidates = list(self._candidates(ceiling))
+            needs = [f"{n} more free {'pages' if group is None else group.unit}" for group, n in shortfalls.items()]
             raise OutOfPages(
-                f"{op}: needs {shortfall} more free pages, which the {len(candidates)} sequences "
+                f"{op}: needs {' and '.join(needs)}, which the {len(candidates)} sequences "
                 "that may be evicted do not hold"
             )
         for seq in victims:
@@ -140,5 +142,5 @@ class BlockManager:
     def _sort(self) -> None:
         self._order = sorted((priority, -seq) for seq, priority in self._priorities.items())
 
-    def _pages_for(self, op: str, num_tokens: int) -> int:
-        return ceil_div(whole_number(op, "num_tokens", num_tokens), self.cache.page_size)
+    def _shortfalls(self, op: str, num_tokens: int) -> dict[Group | None, int]:
+        return self._ledger.shortfalls(whole_number(op, "num_tokens", num_tokens), self.reserved_pages)

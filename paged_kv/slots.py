@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from baracuda.arithmetic import ceil_div
+from baracuda.errors import InvalidInput
 from baracuda.layouts import Int32s, PageTable, Snapshot
 
 from .sequence import SequenceState
@@ -19,7 +20,7 @@ class WindowPages(NamedTuple):
     """A step's table and slots in the layers of one window. The table's lengths count from its own first pages."""
 
     table: PageTable
-    slots: Int32s
+    slots: Slots
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,7 @@ class Slots(np.ndarray):
     reservation: Reservation | None = None
     windows: Mapping[int, WindowPages] = NO_WINDOWS
     states: StateRows | None = None
+    _window: int | None = None  # whose pool they name; None for the main one
 
     @classmethod
     def of(cls, values: Int32s, snapshot: Snapshot, reservation: Reservation | None = None) -> Slots:
@@ -69,13 +71,29 @@ class Slots(np.ndarray):
             self.snapshot.check(op, "slots")
 
     def __array_finalize__(self, source: Any) -> None:
-        self.snapshot = getattr(source, "snapshot", None)
+        self.snapshot, self._window = getattr(source, "snapshot", None), getattr(source, "_window", None)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else array.view(np.ndarray)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return np.asarray(self).__reduce_ex__(protocol)  # another process has no cache to ask
+
+
+def window_slots(values: Int32s, snapshot: Snapshot, window: int) -> Slots:
+    slots = Slots.of(values, snapshot)
+    slots._window = window
+    return slots
+
+
+def slots_in_pool(op: str, slots: Slots, window: int | None) -> Slots:
+    """The same tokens' slots in the pool of the layers with this window, or in the main one."""
+    if window == slots._window:
+        return slots
+    if window is None or window not in slots.windows:
+        own = "a part of them" if window is None else f"slots.windows[{window}].slots"
+        raise InvalidInput(f"{op}: expected the slots of reserve whole, or {own}, got those of another pool")
+    return slots.windows[window].slots
 
 
 def span_positions(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -58,6 +58,9 @@ class StateGroup(Group):
     def pages_needed(self, growth: Growth) -> int:
         return int(self._new_rows(growth).sum())
 
+    def pages_to_reserve(self, num_tokens: int) -> int:
+        return 1
+
     def affordable(self, growth: Growth, more: np.ndarray, drafts: bool) -> np.ndarray:
         return share_out(more, self.allocator.free - self.pages_needed(growth)) if drafts else more
 

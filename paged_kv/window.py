@@ -15,7 +15,7 @@ from .defrag import PageMover
 from .group import Group, Growth, Holding
 from .journal import Journal
 from .prefix import TokenChain
-from .slots import WindowPages, slots_at, span_positions, tokens_that_fit
+from .slots import WindowPages, slots_at, span_positions, tokens_that_fit, window_slots
 
 
 def pages_spanned(window: int, page_size: int) -> int:
@@ -49,8 +49,7 @@ class WindowGroup(Group):
         table = self.table(growth.seqs, growth.starts + growth.counts, snapshot)
         starts = table.lengths - growth.counts + table.indptr[:-1] * np.int64(self.page_size)
         slots = slots_at(table.indices, span_positions(starts, growth.counts), self.page_size)
-        slots.flags.writeable = False
-        return WindowPages(table, slots)
+        return WindowPages(table, window_slots(slots, snapshot, self.window))
 
     def longest_prefix(self, chain: TokenChain, pages: int) -> int:
         index = pages - 1
@@ -69,6 +68,9 @@ class WindowGroup(Group):
 
     def pages_needed(self, growth: Growth) -> int:
         return int(self._new_pages(growth).sum()) + len(self._tails(growth)[0])
+
+    def pages_to_reserve(self, num_tokens: int) -> int:
+        return ceil_div(num_tokens, self.page_size)
 
     def affordable(self, growth: Growth, more: np.ndarray, drafts: bool) -> np.ndarray:
         spare = self.allocator.free - self.pages_needed(growth)

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 from test_interrupts import Interrupter
-from toy_hybrid import FULL, LATENT, LAYERS, STATE, WINDOW, hashes, make_cache, reply, run
+from toy_hybrid import FULL, LATENT, LAYERS, SHORT_WINDOW, STATE, WINDOW, hashes, make_cache, reply, run
 
 import baracuda as bc
 
@@ -245,6 +245,34 @@ def test_each_call_can_be_interrupted_and_made_again():
     for seed in 0, 6:
         random_traffic(seed, 12, interrupter.insist)
     assert len(interrupter.tried) > 800
+
+
+@pytest.mark.parametrize(
+    ("sizes", "victims", "unit"), [({"window_pages": 4}, 3, "window pages"), ({"state_rows": 2}, 2, "state rows")]
+)
+def test_the_block_manager_counts_every_pool(sizes, victims, unit):
+    manager = bc.BlockManager(make_cache([FULL, WINDOW, STATE], **sizes))
+    seqs = [manager.allocate(6, priority=priority)[0] for priority in (0, 2)]
+    manager.set_priority(fork := manager.cache.fork(seqs[0]), 1)
+    assert manager.can_allocate(0) and not manager.can_allocate(1) and not manager.can_allocate(2**70)
+    with pytest.raises(bc.OutOfPages, match=f"1 more free {unit}"):
+        manager.evict(1, below_priority=1)  # the fork would still hold all that its parent has
+    assert manager.evict(9) == [seqs[0], fork, seqs[1]][:victims]
+    assert manager.can_allocate(9) and len(manager.allocate(9)[1]) == 9
+
+
+def test_a_window_s_slots_serve_only_its_layers_and_go_stale():
+    cache, rows = make_cache([FULL, WINDOW, SHORT_WINDOW]), np.ones((2, 1, 8), np.float32)
+    part = cache.reserve(seq := cache.allocate(), 3).windows[6].slots[1:]
+    cache.write(1, part, rows, rows)
+    for layer in 0, 2:
+        with pytest.raises(bc.InvalidInput, match="another pool"):
+            cache.write(layer, part, rows, rows)
+    cache.truncate(seq, 0)
+    cache.reserve(other := cache.allocate(), 3)
+    with pytest.raises(bc.InvalidInput, match="stale"):
+        cache.write(1, part, 2 * rows, rows)
+    assert cache.read(other, 1)[0][:, 0, 0].tolist() == [0, 1, 1]
 
 
 def test_misuse_is_refused_and_changes_nothing():
