@@ -206,7 +206,11 @@ VISION = {
 
 @pytest.mark.parametrize(
     ("prefix", "text"),
-    [("Gemma3", GEMMA3), ("Mistral3", FAMILIES["ministral3"][1] | {"model_type": "ministral3"})],
+    [
+        ("Gemma3", GEMMA3 | {"final_logit_softcapping": 2.0}),
+        ("Mistral3", FAMILIES["ministral3"][1] | {"model_type": "ministral3"}),
+        *(("Mistral3", FAMILIES["ministral"][1] | {"model_type": name}) for name in ("mistral", "ministral")),
+    ],
 )
 def test_the_text_model_of_a_multimodal_checkpoint_loads(tmp_path, prefix, text):
     model_class = getattr(require_module("transformers"), f"{prefix}ForConditionalGeneration")
@@ -249,11 +253,20 @@ def test_older_and_shorter_configs_mean_what_they_mean_to_transformers(tmp_path,
         ({"model_type": "ministral3"}, "llama_4_scaling_beta"),
         ({"text_config": {"model_type": "gemma3n_text"}}, "gemma3n_text"),
         ({"text_config": "llama"}, "text_config"),
+        ({"text_config": SHAPE | {"model_type": "mistral"}, "is_causal": False}, "is_causal"),
+        ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "output_gate_type"),
     ],
 )
 def test_a_family_s_own_options_are_refused_by_name(options, message):
     with pytest.raises(bc.Error, match=message):
         models.ModelConfig.from_dict(SHAPE | options)
+
+
+def test_gpt_oss_has_yarn_unless_its_config_names_another_rope():
+    config, read = SHAPE | EXPERTS | {"model_type": "gpt_oss"}, models.ModelConfig.from_dict
+    assert read(config | {"rope_parameters": None}).rope == read(config).rope
+    assert read(config).rope.scale == pytest.approx(1 + 0.1 * np.log(32))
+    assert read(config | {"rope_parameters": {"rope_type": "default"}}).rope.scale == 1
 
 
 def test_a_model_that_overflows_float16_names_the_type_to_use(tmp_path, device):

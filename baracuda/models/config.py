@@ -24,6 +24,8 @@ class ModelConfig(CommonConfig):
             raise InvalidInput(f"model: expected the contents of a config.json as a dict, got {raw!r:.200}")
         options = _text_model(Options(raw))
         kind = MODEL_TYPES[_model_type(raw.get("architectures") or (), options.get("model_type"))]
+        if raw.get("text_config"):
+            options = kind.in_multimodal(options)
         common, family = kind.read(Options(kind.defaults) | options)
         return cls(**vars(common), family=family)
 
@@ -32,6 +34,7 @@ def _text_model(raw: Options) -> Options:
     """A multimodal checkpoint has the text model's options apart, but for a few that hold for the whole."""
     if not (text := raw.section("text_config")):
         return raw
+    raw.require(is_causal=True)
     return text | {key: raw[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if raw.get(key)}
 
 

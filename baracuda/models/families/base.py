@@ -31,6 +31,11 @@ class Family:
     def read(cls, raw: Options) -> tuple[CommonConfig, "Family"]:
         return common_config(raw), cls()
 
+    @classmethod
+    def in_multimodal(cls, raw: Options) -> Options:
+        """The options of a `text_config`, less those that transformers ignores there."""
+        return raw
+
     def layer(self, config: CommonConfig, index: int, weights: Weights) -> Layer:
         """`weights` are those under `model.layers.{index}`."""
         return Layer(Attention.load(config, index, weights, rope=config.rope), MLP.load(config, weights))

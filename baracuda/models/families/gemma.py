@@ -82,6 +82,10 @@ class Gemma3(Gemma2):
         common = _common(raw, raw.integer("sliding_window_pattern", 6), rope=full, qk_norm=True)
         return common, cls(**_own(raw), window_rope=window)
 
+    @classmethod
+    def in_multimodal(cls, raw: Options) -> Options:
+        return raw | {"final_logit_softcapping": None}
+
 
 def _common(raw: Options, period: int, **fields: Any) -> CommonConfig:
     """The last of every `period` layers has no window. A `hidden_act` is a leftover that transformers ignores."""

@@ -26,7 +26,6 @@ class GptOss(Family):
         "attention_bias": True,
         "rms_norm_eps": 1e-5,
         "rope_theta": 150000.0,
-        "rope_parameters": _YARN,
         "num_experts_per_tok": 4,
     }
 
@@ -35,6 +34,8 @@ class GptOss(Family):
     @classmethod
     def read(cls, raw: Options) -> tuple[CommonConfig, Family]:
         raw.require(swiglu_limit=_LIMIT)
+        if raw.get("rope_parameters") is None:
+            raw |= {"rope_parameters": _YARN}
         windows = sliding_windows(raw, [FULL if i % 2 else SLIDING for i in range(raw.integer("num_hidden_layers"))])
         config = common_config(raw, windows=windows, **attention_biases(raw))
         return config, cls(experts=ExpertConfig.read(raw, "intermediate_size"))

@@ -27,6 +27,11 @@ class Mistral(Family):
     def read(cls, raw: Options) -> tuple[CommonConfig, Family]:
         return common_config(raw, windows=sliding_windows(raw, [SLIDING] * raw.integer("num_hidden_layers"))), Family()
 
+    @classmethod
+    def in_multimodal(cls, raw: Options) -> Options:
+        """Only at the top level does transformers take a Mistral with `layer_types` for a Ministral."""
+        return raw if raw.get("model_type") == "ministral" else raw | {"layer_types": None}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Ministral3(Family):

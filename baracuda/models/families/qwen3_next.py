@@ -45,6 +45,7 @@ class Qwen3Next(Family):
     @classmethod
     def _read(cls, raw: Options, has_experts: tuple[bool, ...]) -> tuple[CommonConfig, Family]:
         raw.require(attn_output_gate=True)
+        raw.choice("output_gate_type", ("silu", "swish"), "silu")  # the activation of the delta nets' gate
         rope, experts = read_rope(raw, read_head_dim(raw), partial=True), None
         if any(has_experts):
             options = {
