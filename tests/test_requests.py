@@ -96,8 +96,16 @@ def test_a_bad_answer_of_allowed_harms_no_other_request(host_model, answer):
     good, bad = engine.add(PROMPT, **options), engine.add([1], max_tokens=6, allowed=lambda r: answer if r else [5])
     with pytest.raises(bc.InvalidInput, match="allowed"):
         finish(engine)
-    engine.cancel(bad)
     assert list(engine.stream(good)) == expected
+    assert (bad.tokens, bad.finish_reason) == ([5], "error")
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_empty_mask_is_not_taken_for_an_overflow(folder):
+    engine = small_engine(models.Model.load(folder, device="cpu", dtype="float16"))
+    request = engine.add(PROMPT, max_tokens=3, allowed=lambda _: [])
+    finish(engine)
+    assert request.finish_reason == "error"
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ def serve(model, insist=lambda call: call(), **options):
         {"sampling": Sampling(logit_bias=narrow), "stop_tokens": range(3), "min_tokens": 7},
         {"allowed": lambda tokens: [len(tokens), 200]},
         {"stop_tokens": range(0, 256, 5)},
+        {"sampling": Sampling(temperature=1.5, top_p=0.9, seed=1, logit_bias=narrow), "logprobs": 2},
     ]
     requests = [
         insist(lambda i=i: engine.add(PROMPT + [i] * 3 * i, max_tokens=14, **kinds[i])) for i in range(len(kinds))
@@ -54,12 +55,13 @@ def serve(model, insist=lambda call: call(), **options):
 
 def assert_same(requests, expected):
     assert [(r.tokens, r.finish_reason) for r in requests] == [(r.tokens, r.finish_reason) for r in expected]
-    for got, wanted in zip(requests[1].logprobs, expected[1].logprobs, strict=True):
-        assert got == pytest.approx(wanted, abs=1e-4)
+    for index in 1, -1:
+        for got, wanted in zip(requests[index].logprobs, expected[index].logprobs, strict=True):
+            assert got == pytest.approx(wanted, abs=1e-4)
 
 
 @pytest.mark.parametrize("draft", ["ngram", "model"])
-def test_drafts_change_no_greedy_reply(folder, model, host_model, draft):
+def test_drafts_change_no_reply(folder, model, host_model, draft):
     engine, requests = serve(model, draft=first_layer(folder, model.device) if draft == "model" else draft)
     assert_same(requests, serve(host_model)[1])
     assert 0 < engine.acceptance_rate < 1

@@ -14,10 +14,17 @@ from .generation import Generation
 
 
 def bitmasks(request: Generation, drafts: Sequence[int], vocab_size: int) -> Iterator[HostArray]:
-    """The masks for the next token and for the one after each draft, up to a draft that is not allowed."""
+    """The masks for the next token and for the one after each draft, up to a draft that is not allowed.
+
+    Once `allowed` has raised it allows nothing, so that the request ends and does not hold up the others.
+    """
     assert request.allowed is not None
     for count in range(len(drafts) + 1):
-        mask = _bitmask(request.allowed([*request.tokens, *drafts[:count]]), vocab_size)
+        try:
+            mask = _bitmask(request.allowed([*request.tokens, *drafts[:count]]), vocab_size)
+        except Exception:
+            request.allowed = lambda _: ()
+            raise
         yield mask
         if count < len(drafts) and not mask[drafts[count] // 32] >> drafts[count] % 32 & 1:
             return

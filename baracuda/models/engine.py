@@ -174,7 +174,7 @@ class Engine:
                     self._advance()
                 else:
                     self._speculate(self._drafter)
-            if self._overflow_advice and any(request.finish_reason == "error" for request in self._unreported):
+            if self._overflow_advice and any(map(_has_overflowed, self._unreported)):
                 advice, self._overflow_advice = self._overflow_advice, None
                 warnings.warn(f"Engine: {advice}", RuntimeWarning, stacklevel=2)
             advanced, self._unreported = self._unreported, []
@@ -384,6 +384,11 @@ def _checked_draft_tokens(model: Model, draft: Any, draft_tokens: Any) -> int:
     elif draft is not None and not (isinstance(draft, str) and draft == "ngram"):
         raise bc.InvalidInput(f'Engine: expected draft to be "ngram" or a Model, as from Model.load, got {draft!r:.60}')
     return 0 if draft is None else count
+
+
+def _has_overflowed(request: Generation) -> bool:
+    """With a mask, it is likelier that no token was allowed."""
+    return request.finish_reason == "error" and request.allowed is None
 
 
 def _sampling(step: Step) -> list[Generation]:

@@ -47,7 +47,8 @@ class Sampler:
         self._height = max_rows * (draft_tokens + 1)
         columns = dict.fromkeys(_PENALTIES, "f4") | dict.fromkeys(("position", "count_row", "mask_row", "draft"), "i4")
         self._inputs = StepInputs(device, self._height, seed="i8", **_FILTERS, **columns)
-        self.ids = device.empty(max_rows, "int32")
+        self.ids = device.empty(self._height, "int32")
+        self._largest_bias = device.array(np.full((self._height, 1), np.finfo(np.float32).max))
         self._counts = TokenCounts(device, max_rows, vocab_size)
         # What only some steps need is allocated by the first of them, and then stays where the graphs expect it.
         self._buffers: dict[Needs, dict[str, bc.Array]] = {}
@@ -91,11 +92,12 @@ class Sampler:
             self._buffers[needs] = self._allocate(needs)
 
         columns: dict[str, Any] = {}
-        if needs.draws or n:
-            for name in _FILTERS:
-                values = [getattr(request.sampling, name) for request in requests]
-                columns[name] = np.repeat(values, n + 1) if n else values
+        if needs.draws:
+            columns |= {name: [getattr(request.sampling, name) for request in requests] for name in _FILTERS}
             columns |= {"seed": [request.seed for request in requests], "position": positions}
+            if n:
+                columns = {name: np.repeat(values, n + 1) for name, values in columns.items()}
+                columns["position"] += np.tile(np.arange(n + 1), len(requests))
         if needs.penalties:
             columns |= {name: [getattr(r.sampling, f"{name}_penalty") for r in requests] for name in _PENALTIES}
             columns["count_row"] = [count_rows.get(request, -1) for request in requests]
@@ -157,7 +159,8 @@ class Sampler:
         if needs.logprobs is not None:
             forms["chosen"] = (rows,), "float32"
             forms |= {"top": ((rows, needs.logprobs), "float32"), "top_ids": ((rows, needs.logprobs), "int32")}
-            if needs.biases or needs.masks or needs.penalties:  # Log-probabilities are those of the raw logits.
+            # Log-probabilities are those of the raw logits.
+            if needs.biases or needs.masks or needs.penalties or (needs.drafts and needs.draws):
                 forms["adjusted"] = (rows, vocab_size), "float32"
         for name, (shape, dtype) in forms.items():
             if (name, shape) not in self._shared:
@@ -203,13 +206,16 @@ class Sampler:
         return ids
 
     def _verify(self, logits: bc.Array, count: int, needs: Needs) -> bc.Array:
+        """A draft stands if it is the token that would be drawn in its place, so a seed's reply is the same without it.
+
+        For a greedy draft that is as likely as its acceptance by rejection sampling.
+        """
         rows, buffers = len(logits), self._buffers[needs]
         probs, out = buffers["probs"][:rows], (buffers["chains"][:count], buffers["accepted"][:count])
-        bc.filter_probs(logits, **self._columns(rows, _FILTERS), out=probs)
-        seed, step = self._columns(count, ("seed", "position")).values()
-        bc.verify_chain(
-            None, self._drafts(count), probs.reshape(count, needs.drafts + 1, -1), seed=seed, step=step, out=out
-        )
+        if needs.draws:  # Each row's drawn token becomes its greedy one.
+            bc.apply_logit_bias(logits, self._sample(logits, needs).reshape(rows, 1), self._largest_bias[:rows])
+        bc.filter_probs(logits, temperature=0, out=probs)
+        bc.verify_chain(None, self._drafts(count), probs.reshape(count, needs.drafts + 1, -1), seed=0, out=out)
         return out[0]
 
 
