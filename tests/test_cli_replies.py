@@ -96,6 +96,18 @@ def test_json_that_is_cut_off_is_a_failure(generate, batch):
     assert batch(["Hi"], *flags)[0] == 1
 
 
+@pytest.mark.parametrize("text", ["a</s>b", "a<s>b"])
+def test_a_schema_that_spells_a_special_token_is_a_failure(generate, text):
+    status, _, err = generate("Hi", "--json-schema", json.dumps({"const": text}))
+    assert status == 1 and "special tokens" in err
+
+
+@pytest.mark.parametrize(("prompt", "flags"), [("a" * 256, ()), ("Hi", ("--cache-tokens", 16))])
+def test_a_prompt_that_cannot_fit_is_refused_before_the_weights_are_loaded(generate, prompt, flags):
+    status, _, err = generate(prompt, *flags)
+    assert status == 2 and "prompt: " in err and "Loading" not in err
+
+
 def test_masks_follow_tokens_that_are_taken_back_and_allow_nothing_after_a_wrong_one(folder):
     encode, grammar = models.Tokenizer(folder).encode, JsonGrammar({"enum": ["ab", "cd"]}, models.Checkpoint(folder))
     masks = grammar.masks()
@@ -126,7 +138,10 @@ def test_the_missing_extra_is_named(generate, monkeypatch):
     assert status == 2 and "baracuda[json]" in err
 
 
-@pytest.mark.parametrize("flags", [("--stop", ""), ("--raw", "--system", "A"), ("--stop", "}", "--json-schema", "{}")])
+@pytest.mark.parametrize(
+    "flags",
+    [("--stop", ""), ("--raw", "--system", "A"), ("--stop", "}", "--json-schema", "{}"), ("--draft-tokens", 33)],
+)
 def test_flags_that_make_no_sense_are_refused(generate, flags):
     with pytest.raises(SystemExit, match="2"):
         generate("Hi", *flags)

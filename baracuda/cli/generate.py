@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from .. import backends
+from ..arithmetic import round_up
 from ..errors import InvalidInput
 from ..models import Checkpoint, Engine, Tokenizer
 from .json_schema import JsonGrammar, JsonMasks, read_schema
@@ -20,6 +21,7 @@ from .terminal import positive, progress_bar, write_utf8
 
 # By default the cache holds the whole batch, up to this many tokens.
 _CACHE_TOKENS = 32768
+_PAGE_SIZE = 16  # the engine's default
 
 Submit = Callable[[list[int]], Reply]
 
@@ -63,6 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
     context = checkpoint.config.context_length
     lengths = [min(len(ids) + arguments.max_tokens, context) for ids in encoded.values() if len(ids) < context] or [1]
     cache_tokens = arguments.cache_tokens or _cache_tokens(lengths, arguments.batch_size)
+    if arguments.prompts is None:
+        _check_fits(checkpoint, encoded[1], lengths[0], cache_tokens)
     engine = load_engine(arguments, checkpoint, device, cache_tokens, min(arguments.batch_size, len(lengths)))
 
     def submit(ids: list[int]) -> Reply:
@@ -108,8 +112,18 @@ def _with_system(prompt: Prompt, system: str | None) -> Prompt:
 
 def _cache_tokens(lengths: list[int], batch_size: int) -> int:
     """Enough for the longest batch, each with a part-filled page, within the cap; but always for the longest prompt."""
-    batch = sum(length + 15 for length in sorted(lengths)[-batch_size:])
+    batch = sum(length + _PAGE_SIZE - 1 for length in sorted(lengths)[-batch_size:])
     return max(min(batch, _CACHE_TOKENS), *lengths)
+
+
+def _check_fits(checkpoint: Checkpoint, ids: list[int], length: int, cache_tokens: int) -> None:
+    """The engine would refuse the prompt too, but only after the download."""
+    checkpoint.config.checked_tokens("prompt", ids, checkpoint.config.context_length - 1)
+    if length - 1 > round_up(cache_tokens, _PAGE_SIZE):
+        raise InvalidInput(
+            f"prompt: {len(ids)} tokens and a reply of up to {length - len(ids)} never fit a cache of {cache_tokens} "
+            "tokens; raise --cache-tokens or lower --max-tokens"
+        )
 
 
 def _stream_reply(reply: Reply, context: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arithmetic import ceil_div
+from ..arithmetic import round_up
 from ..dtypes import HostArray
 from ..errors import InvalidInput, Unsupported
 from ..models import Checkpoint
@@ -19,6 +19,9 @@ def read_schema(argument: str) -> dict[str, Any]:
     """The argument is the schema itself, or the name of its file."""
     try:
         schema = json.loads(argument if argument.lstrip().startswith("{") else Path(argument).read_bytes())
+    except OSError as error:
+        reason = f"got {argument!r:.200} ({error.strerror})"
+        raise InvalidInput(f"--json-schema: expected a JSON object or the name of its file, {reason}") from error
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"--json-schema: expected JSON in {argument!r:.80} ({error})") from error
     if not isinstance(schema, dict):
@@ -36,9 +39,11 @@ class JsonGrammar:
             raise Unsupported("--json-schema: llguidance is not installed; install baracuda[json]") from error
         if not checkpoint.stop_tokens:
             raise Unsupported(f"--json-schema: {checkpoint.name} has no stop token to end a reply with")
-        backend, self._vocab_size = checkpoint._vocabulary.backend, checkpoint.config.vocab_size
+        backend, vocab_size = checkpoint._vocabulary.backend, checkpoint.config.vocab_size
+        is_text = ~np.isin(np.arange(round_up(vocab_size, 32)), list(checkpoint._vocabulary.special_ids))
+        self._text_mask = np.packbits(is_text, bitorder="little").view(np.int32)
         try:
-            size = max(self._vocab_size, backend.get_vocab_size())
+            size = max(vocab_size, backend.get_vocab_size())
             tokenizer = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=list(checkpoint.stop_tokens))
             grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_ONE_LINE)
         except ValueError as error:
@@ -48,20 +53,16 @@ class JsonGrammar:
             raise InvalidInput(f"--json-schema: {self._start.get_error().splitlines()[0]}")
 
     def masks(self) -> "JsonMasks":
-        return JsonMasks(self._start.deep_copy(), self._vocab_size)
+        return JsonMasks(self._start.deep_copy(), self._text_mask)
 
 
 class JsonMasks:
     """The `allowed` of one request."""
 
-    def __init__(self, matcher: Any, vocab_size: int) -> None:
-        self._matcher, self._words = matcher, ceil_div(vocab_size, 32)
+    def __init__(self, matcher: Any, text_mask: HostArray) -> None:
+        self._matcher, self._text_mask = matcher, text_mask
         self._consumed: list[int] = []
-
-    @property
-    def error(self) -> str:
-        """Why llguidance gave up, if it has."""
-        return str(self._matcher.get_error()).partition("\n")[0]
+        self.error = ""  # why the last mask allows nothing, if so
 
     def __call__(self, tokens: list[int]) -> HostArray:
         if tokens[: len(self._consumed)] != self._consumed:  # The engine has taken back a draft.
@@ -69,6 +70,11 @@ class JsonMasks:
             self._consumed = []
         self._matcher.consume_tokens(tokens[len(self._consumed) :])
         self._consumed = list(tokens)
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: self._words]
-        # A matcher that has failed allows the stop token, which would pass half a reply off as a whole one.
-        return np.zeros_like(mask) if self._matcher.is_error() else mask
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: len(self._text_mask)]
+        self.error = str(self._matcher.get_error()).partition("\n")[0]
+        if self.error:  # It then allows the stop token, which would pass half a reply off as a whole one.
+            return np.zeros_like(mask)
+        # Where the schema spells a special token, llguidance forces that, which ends the reply or leaves no text.
+        if not self._matcher.is_accepting() and not (mask := mask & self._text_mask).any():
+            self.error = "it spells one of the model's special tokens, which a reply cannot hold"
+        return mask

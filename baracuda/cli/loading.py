@@ -7,6 +7,7 @@ from typing import Any
 from ..backends import Device
 from ..errors import InvalidInput
 from ..models import Checkpoint, Engine, Model
+from ..models.engine import MAX_DRAFT_TOKENS
 from ..models.model import weight_bytes
 from ..models.placement import Placement, cache_bytes
 from ..models.progress import size_text
@@ -16,7 +17,14 @@ from .terminal import positive
 def add_draft_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("speculation", "Guess tokens ahead, and check them all in one step.")
     group.add_argument("--draft", metavar="ngram|MODEL", help="guess from the text so far, or with a smaller model")
-    group.add_argument("--draft-tokens", metavar="N", type=positive, default=4, help="guesses a step (default: 4)")
+    group.add_argument("--draft-tokens", metavar="N", type=_guesses, default=4, help="guesses a step (default: 4)")
+
+
+def _guesses(text: str) -> int:
+    """The engine would refuse it too, but only after the download."""
+    if (count := positive(text)) > MAX_DRAFT_TOKENS:
+        raise argparse.ArgumentTypeError(f"expected at most {MAX_DRAFT_TOKENS}, got {count}")
+    return count
 
 
 def load_engine(
@@ -35,7 +43,7 @@ def load_engine(
 
     draft = arguments.draft
     if draft not in (None, "ngram"):
-        draft = load(_draft_checkpoint(draft, checkpoint))
+        draft = load(draft_checkpoint(draft, checkpoint))
     return Engine(
         load(checkpoint, arguments.quantize, arguments.kv_dtype),
         cache_tokens=cache_tokens,
@@ -46,9 +54,12 @@ def load_engine(
     )
 
 
-def _draft_checkpoint(name: str, target: Checkpoint) -> Checkpoint:
+def draft_checkpoint(name: str, target: Checkpoint) -> Checkpoint:
     """The engine would refuse another vocabulary too, but only after both downloads."""
-    draft = Checkpoint(name)
+    try:
+        draft = Checkpoint(name)
+    except InvalidInput as error:
+        raise InvalidInput(f"--draft: expected ngram or a model; {error}") from error
     if (found := draft.config.vocab_size) != (wanted := target.config.vocab_size):
         raise InvalidInput(f"--draft: expected a model with a vocabulary of {wanted} tokens too, got {found}")
     return draft

@@ -9,7 +9,7 @@ from ..errors import InvalidInput
 from ..models import Checkpoint, Engine, Model
 from ..models.model import blank_model
 from ..models.placement import Placement
-from .loading import add_draft_options
+from .loading import add_draft_options, draft_checkpoint
 from .model_options import add_model_options
 
 
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     checkpoint, start = Checkpoint(arguments.model), time.perf_counter()
     draft = arguments.draft
     if draft not in (None, "ngram"):
-        draft = _model(Checkpoint(draft), device, arguments.dtype, None)
+        draft = _model(draft_checkpoint(draft, checkpoint), device, arguments.dtype, None)
     Engine(
         _model(checkpoint, device, arguments.dtype, arguments.quantize),
         kv_dtype=arguments.kv_dtype,

@@ -23,7 +23,7 @@ from .sampler import Choice
 
 _GREEDY = Sampling()
 _STAND_IN = 0
-_MAX_DRAFT_TOKENS = 32
+MAX_DRAFT_TOKENS = 32
 # Where the host can wait for one step while the next is queued behind it.
 _RUNS_AHEAD = ("cuda",)
 
@@ -376,8 +376,8 @@ class Engine:
 def _checked_draft_tokens(model: Model, draft: Any, draft_tokens: Any) -> int:
     """The most drafts that a request has in a step, which is 0 without a `draft`."""
     count = whole_number("Engine", "draft_tokens", draft_tokens, 1)
-    if count > _MAX_DRAFT_TOKENS:
-        raise bc.InvalidInput(f"Engine: expected at most {_MAX_DRAFT_TOKENS} draft_tokens, got {count}")
+    if count > MAX_DRAFT_TOKENS:
+        raise bc.InvalidInput(f"Engine: expected at most {MAX_DRAFT_TOKENS} draft_tokens, got {count}")
     if isinstance(draft, Model):
         if (found := draft.config.vocab_size) != (wanted := model.config.vocab_size):
             raise bc.InvalidInput(f"Engine: expected a draft model with a vocabulary of {wanted} too, got {found}")
