@@ -1,6 +1,7 @@
 """`baracuda chat`, through a pipe and through a real terminal."""
 
 import io
+import json
 import os
 import re
 import sys
@@ -10,6 +11,7 @@ from tiny_models import write_chat_checkpoint, write_checkpoint, write_files
 
 from baracuda import models
 from baracuda.cli import main
+from baracuda.cli.word_wrap import WordWrap
 
 
 @pytest.fixture
@@ -52,7 +54,36 @@ def test_commands_switch_thinking_and_the_system_prompt(chat, requests, folder):
     status, _, err = chat(lines, "--think")
     expected = ["[user]A[assistant][think]", "[system]S[user]B[assistant]", "[user]C[assistant]"]
     assert [models.Tokenizer(folder).decode(request.prompt) for request in requests] == expected
-    assert status == 1 and "got '/think no'" in err
+    assert status == 1 and "expected /think on or /think off" in err
+
+
+def test_paths_and_comments_are_messages(chat, requests, folder):
+    messages = ["/usr/bin", "// why", "/* a */", "/"]
+    status, _, err = chat([line for message in messages for line in (message, "/clear")] + ["/tmp is full"])
+    assert [models.Tokenizer(folder).decode(r.prompt) for r in requests] == [f"[user]{m}[assistant]" for m in messages]
+    assert status == 1 and "/tmp is not a command" in err
+
+
+@pytest.mark.parametrize("size", [1, 3, 100])
+def test_replies_are_wrapped_between_words_but_for_code(monkeypatch, size):
+    monkeypatch.setenv("COLUMNS", "10")
+    text, wrap = "one two three 日本語 four\n```\n  x = a + b + c\n```\n12345 6789 end", WordWrap()
+    shown = "".join(wrap.feed(text[at : at + size]) for at in range(0, len(text), size)) + wrap.feed("", is_last=True)
+    assert shown == "one two\nthree\n日本語\nfour\n```\n  x = a + b + c\n```\n12345 6789\nend"
+    assert wrap.feed("語" * 13) == "語" * 13
+
+
+def test_harmony_s_thoughts_are_set_apart_and_left_out_of_later_turns(chat, requests, tmp_path, monkeypatch):
+    folder = write_chat_checkpoint(tmp_path / "harmony", vocab_size=262, eos_token_id=257)
+    marks = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
+    config = json.loads((folder / "tokenizer_config.json").read_text()) | {"additional_special_tokens": marks}
+    tokenizer = models.Tokenizer(write_files(folder, {"tokenizer_config.json": config}))
+    reply = tokenizer.encode("{1}analysis{2}Hm.{3}{0}assistant{1}final{2}Yes.</s>".format(*marks))
+    add, forced = models.Engine.add, lambda tokens: [reply[len(tokens)]]
+    monkeypatch.setattr(models.Engine, "add", lambda *given, **named: add(*given, **named, allowed=forced))
+    out = chat(["A", "B"], "--model", folder, "--max-tokens", 50)[1]
+    assert out == "<think>\nHm.\n</think>\n\nYes.\n" * 2
+    assert tokenizer.decode(requests[1].prompt) == "[user]A[assistant]Yes.[user]B[assistant]"
 
 
 def test_a_model_that_cannot_think_or_chat_says_so(chat, tmp_path):

@@ -3,26 +3,35 @@
 import argparse
 import contextlib
 import io
+import re
 import sys
+from collections.abc import Iterable
 from typing import Any
+
+from rich.console import Console
 
 from .. import backends
 from ..errors import InvalidInput
-from ..models import Checkpoint, Engine, Tokenizer
+from ..models import Checkpoint, Engine, Generation, Tokenizer
+from .harmony import without_thoughts
 from .loading import add_draft_options, load_engine
 from .model_options import add_model_options
 from .reply import NO_TOKEN, Reply
 from .sampling_options import add_sampling_options, chosen_sampling, describe
 from .terminal import positive, write_utf8
+from .word_wrap import WordWrap
 
 _CONTEXT_TOKENS = 8192
+# A path or a comment in code also starts with a slash, and is a message.
+_COMMAND = re.compile(r"/([A-Za-z]+|\?)(\s|$)")
 _HELP = """\
 /clear          forget the conversation, but not the system prompt
 /undo           forget your last message and its reply
 /system TEXT    set the system prompt; without TEXT, go back to the model's own
 /think on|off   let the model think before it replies, or not
 /exit           leave, as Ctrl-D does
-Ctrl-C ends a reply. A line that ends in \\ goes on in the next. Type // for a / at the start."""
+//word          send /word as a message
+Ctrl-C ends a reply. A line that ends in \\ goes on in the next."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if sys.stdin is None:
+        raise InvalidInput("chat: expected messages on standard input, but it is closed")
     device = backends.device(arguments.device)
     checkpoint = Checkpoint(arguments.model)
     chat = _Chat(arguments, checkpoint)
@@ -59,18 +70,20 @@ def run(arguments: argparse.Namespace) -> int:
     _say(f"Sampling: {describe(chat.sampling)}. /help lists the commands; Ctrl-D leaves.")
     while True:
         try:
+            if at_terminal:
+                _say("")
             line = _read_message()
             if line.strip() in ("/exit", "/quit"):
                 break
-            if line.startswith("/") and not line.startswith("//"):
+            if _COMMAND.match(line):
                 chat.obey(*line.split(maxsplit=1))
             elif line.strip():
-                chat.answer(engine, line.removeprefix("/"))
+                chat.answer(engine, line[1:] if line[0] == "/" and _COMMAND.match(line, 1) else line)
         except EOFError:
             break
         except InvalidInput as error:
             chat.failed = True
-            _say(f"baracuda: {error}")
+            _say(f"baracuda: {error}", "red")
         except KeyboardInterrupt:
             if not at_terminal:
                 raise
@@ -92,14 +105,15 @@ class _Chat:
         self._turns: list[dict[str, str]] = []
         self._template_arguments: dict[str, Any] = {}
         self._system: str | None = None
+        self._request: Generation | None = None
         self._set_system(arguments.system)
         if arguments.think is not None:
             self._set_thinking(arguments.think)
 
     def obey(self, command: str, text: str = "") -> None:
         match command, text.strip():
-            case "/help", _:
-                _say(_HELP)
+            case "/help" | "/?", _:
+                _say(_HELP, "none")
             case "/clear", "":
                 self._turns.clear()
                 _say("(the conversation is forgotten)")
@@ -111,15 +125,21 @@ class _Chat:
                 _say("(the system prompt is set)" if system else "(the system prompt is the model's own)")
             case "/think", "on" | "off" as state:
                 self._set_thinking(state == "on")
+            case "/think", _:
+                raise InvalidInput("expected /think on or /think off")
+            case "/clear" | "/undo" | "/exit" | "/quit", _:
+                raise InvalidInput(f"expected nothing after {command}, got {text!r:.80}")
             case _:
-                raise InvalidInput(f"expected a command that /help lists, got {f'{command} {text}'.strip()!r:.80}")
+                raise InvalidInput(f"{command:.80} is not a command: /help lists them, and a second / sends it as text")
 
     def answer(self, engine: Engine, message: str) -> None:
         prompt = self._encode(self._system, self._turns, message)
         if len(prompt) >= self.context:
             raise InvalidInput(f"{self._full()}, and with this message the chat has {len(prompt)}. {self._way_out()}")
-        cached_before, pieces = engine.scheduler.counts().cached_tokens, []
-        request = engine.add(
+        if self._request is not None:  # A second Ctrl-C may have stopped it from being cancelled.
+            engine.cancel(self._request)
+        cached_before = engine.scheduler.counts().cached_tokens
+        request = self._request = engine.add(
             prompt,
             max_tokens=min(self._max_tokens, self.context - len(prompt)),
             sampling=self.sampling,
@@ -127,19 +147,14 @@ class _Chat:
         )
         reply = Reply(engine, self._tokenizer, request)
         try:
-            for piece in reply.stream():
-                pieces.append(piece)
-                print(piece, end="", flush=True)
-        except KeyboardInterrupt:
-            if not sys.stdin.isatty():
-                raise
+            text = _show(reply.stream())
         finally:
             engine.cancel(request)
-        print(flush=True)
         if request.finish_reason == "error":
             raise InvalidInput(NO_TOKEN)
-        if text := "".join(pieces):
-            self._turns += [{"role": "user", "content": message}, {"role": "assistant", "content": text}]
+        if text:
+            answer = without_thoughts(self._tokenizer, text)
+            self._turns += [{"role": "user", "content": message}, {"role": "assistant", "content": answer}]
         used, cached = len(prompt) + len(request.tokens), engine.scheduler.counts().cached_tokens - cached_before
         if request.finish_reason == "cancelled":
             _say("(interrupted)" if text else "(interrupted; your message is forgotten)")
@@ -177,6 +192,21 @@ class _Chat:
         return advice + (f"; --cache-tokens may be up to {most}" if self.context < most else "")
 
 
+def _show(pieces: Iterable[str]) -> str:
+    """Prints a reply as it comes, and returns its text. At a terminal, Ctrl-C ends it."""
+    text, wrap = "", WordWrap() if sys.stdout.isatty() else None
+    try:
+        for piece in pieces:
+            text += piece
+            print(wrap.feed(piece) if wrap else piece, end="", flush=True)
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        wrap = None  # The word that it holds would stand after the terminal's ^C.
+    print(wrap.feed("", is_last=True) if wrap else "", flush=True)
+    return text
+
+
 def _read_message() -> str:
     lines = [_read_line(">>> ")]
     with contextlib.suppress(EOFError):
@@ -194,5 +224,7 @@ def _read_line(prompt: str) -> str:
     return input()
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)
+def _say(text: str, style: str = "dim") -> None:
+    """At a terminal, the style sets it apart from the conversation."""
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    console.print(text, style=style, soft_wrap=not console.is_terminal)

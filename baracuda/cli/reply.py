@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..models import Engine, Generation, Tokenizer
+from .harmony import without_headers
 
 NO_TOKEN = "the model's logits are not finite; with float16, try --dtype bfloat16"
 
@@ -30,7 +31,7 @@ class Reply:
         count = len(self.times)
         speed = f" at {(count - 1) / (self.times[-1] - self.times[0]):.1f} tokens/s" if count > 1 else ""
         rate = self.request.accepted / self.request.drafted if self.request.drafted else None
-        return f"{count} new tokens{speed}{acceptance_note(rate)}"
+        return f"{count} new token{'s' * (count != 1)}{speed}{acceptance_note(rate)}"
 
     def stream(self) -> Iterator[str]:
         """Steps the engine until the reply ends."""
@@ -58,7 +59,7 @@ class Reply:
 
     def _text(self, tokens: Iterable[int]) -> Iterator[str]:
         held = ""  # what may yet turn out to begin a stop string
-        for piece in self._tokenizer.stream(tokens, self.request.prompt):
+        for piece in self._tokenizer.stream(without_headers(self._tokenizer, tokens), self.request.prompt):
             held += piece
             if found := [(at + len(stop), at) for stop in self._stops if (at := held.find(stop)) >= 0]:
                 self._met_stop = True
