@@ -160,6 +160,24 @@ def test_experts_that_do_not_fit_the_config_are_refused(tmp_path, fused, change,
         models.Model.load(tmp_path, device="cpu")
 
 
+def test_mlx_s_hybrids_load_with_each_module_in_a_format_of_its_own(tmp_path):
+    values, stored = write(tmp_path, "qwen3.5"), {}
+    for name, tensor in list(values.items()):
+        if name.endswith(("q_proj.weight", "v_proj.weight")):
+            parts, decoded = FORMATS["mlx3" if "q_proj" in name else "mlx6"][1](tensor.shape)
+            stored |= {name.removesuffix("weight") + part: x for part, x in parts.items()}
+            values[name] = decoded.astype("f4")
+        elif name.endswith("norm.weight") and "linear_attn" not in name:
+            stored[name] = tensor + 1
+        else:
+            stored[name] = tensor.mT if "conv1d" in name else tensor
+    rewrite(tmp_path, values)
+    want = expected(tmp_path)
+    rewrite(tmp_path, stored, **FORMATS["mlx3"][0])
+    blocks = assert_logits(tmp_path, want).layers[1].mixer.qkv.blocks
+    assert [getattr(block, "format", None) for block in blocks] == ["int3", None, "int6", "int3"]
+
+
 def test_experts_in_a_mix_of_formats_are_refused(tmp_path):
     (config, store), values = FORMATS["awq"], write(tmp_path, "qwen3-moe")
     module = "model.layers.1.mlp.experts.2.up_proj."

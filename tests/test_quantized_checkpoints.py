@@ -65,6 +65,22 @@ def gptq(bits, group, version="gptq"):
     return {"quantization_config": {"quant_method": "gptq", **options}}, store
 
 
+def gptq_with_rules():
+    """As GPTQModel has it: rules for modules, and zeros of 0, from whose words it has subtracted a 1 for each code."""
+
+    def store(shape):
+        bits, group = (8, 64) if shape == (64, 160) else (4, 32)
+        codes, scales, zeros, spread = draw(shape, (1, group), bits)
+        zeros[::3] = 0
+        words = pack(zeros.T, bits) - pack(np.ones_like(zeros.T), bits)
+        parts = {"qweight": pack(codes, bits).T, "qzeros": words, "scales": scales.T}
+        return parts, (codes - spread(zeros)) * spread(scales)
+
+    rules = {"lm_head": {}, "-:.*visual.*": {}, "+:.*down_proj": {"bits": 8, "group_size": 64}}
+    options = {"quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": rules}
+    return {"text_config": CONFIG | SIZES | {"quantization_config": options}}, store
+
+
 def fp8(span, config, part="weight_scale"):
     def store(shape):
         _, scales, _, spread = draw(shape, span, 1)
@@ -141,6 +157,7 @@ FORMATS = {
     "gptq3": gptq(3, 64),
     "gptq8": gptq(8, -1),
     "gptq8-v2": gptq(8, -1, "gptq_v2"),
+    "gptq-rules": gptq_with_rules(),
     "fp8-tensor": fp8((-1, -1), {"quant_method": "fp8"}),
     "fp8-channel": fp8((1, -1), {"quant_method": "fbgemm_fp8"}),
     "fp8-block": fp8((128, 128), {"quant_method": "fp8", "weight_block_size": [128, 128]}, "weight_scale_inv"),
@@ -194,6 +211,8 @@ def test_a_format_gives_its_values(tmp_path, format):
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "awq", "group_size": 24}, "group_size"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "rotation"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"lm_head": {"bits": 5}}}, "lm_head.bits"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         (compressed("nvfp4-pack-quantized"), "nvfp4"),
         (FP4 | {"transform_config": {"config_groups": {}}}, "transform_config"),
@@ -225,6 +244,12 @@ def test_another_scheme_is_refused_before_the_download(tmp_path, monkeypatch, co
 def test_a_tensor_that_contradicts_the_scheme_is_named(tmp_path, format, part, tensor):
     packed, _ = write_pair(tmp_path, *FORMATS[format], {f"model.layers.0.self_attn.q_proj.{part}": tensor})
     with pytest.raises(bc.Error, match=f"q_proj.{part}"):
+        models.Model.load(packed, device="cpu")
+
+
+def test_packed_weights_that_the_config_does_not_explain_are_named(tmp_path):
+    packed, _ = write_pair(tmp_path, {}, FORMATS["gptq4"][1])
+    with pytest.raises(bc.Unsupported, match="no quantization_config"):
         models.Model.load(packed, device="cpu")
 
 

@@ -61,8 +61,8 @@ def mlx(parts, config):
 
 
 DECODERS = {"awq": autoawq, "gptq": autogptq, "fp8": transformers_fp8, "compressed": compressed_tensors, "mlx": mlx}
-# AutoGPTQ reads only the first version, and compressed-tensors no longer reads `weight_g_idx`.
-WITHOUT_DECODER = ("gptq8-v2", "compressed-int4-ordered")
+# AutoGPTQ reads neither the second version nor rules, and compressed-tensors no longer reads `weight_g_idx`.
+WITHOUT_DECODER = ("gptq8-v2", "gptq-rules", "compressed-int4-ordered")
 
 
 @pytest.mark.parametrize("format", [name for name in FORMATS if name not in WITHOUT_DECODER])

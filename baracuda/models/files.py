@@ -35,6 +35,11 @@ def models_extra(name: str) -> ModuleType:
         raise Unsupported(f"model: {name} is not installed; install baracuda[models]") from error
 
 
+def readable(name: str) -> str:
+    """Repositories of GGUF files often have a config.json too, and then seem to lack their weights."""
+    return f"only safetensors and GGUF are read, and GGUF is named by its type, as in {name}:Q4_K_M"
+
+
 class ModelFiles:
     def __init__(self, name: str) -> None:
         if os.path.isfile(name):
@@ -151,7 +156,7 @@ def _hub_errors(name: str, failure: str) -> Iterator[None]:
     except errors.RepositoryNotFoundError as error:
         raise InvalidInput(f"model: {failure}: check its spelling; if it is private, {_LOG_IN}") from error
     except errors.RemoteEntryNotFoundError as error:
-        raise InvalidInput(f"model: {failure}: it has no such file, and only safetensors and GGUF are read") from error
+        raise InvalidInput(f"model: {failure}: it has no such file, and {readable(name)}") from error
     except errors.HFValidationError as error:
         raise InvalidInput(f"model: {failure}: check its spelling; a hub id is owner/name") from error
     except Exception as error:  # The hub's client lets through the errors of httpx, of xet and of the disk.

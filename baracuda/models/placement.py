@@ -55,7 +55,7 @@ class Placement:
         first_name = next(iter(tensors))
         if convert is not None:
             tensors = {first_name: convert(*tensors.values())}
-        rounded = [self._rounded(name, tensor) for name, tensor in tensors.items()]
+        rounded = [self._rounded(name, part) for name, tensor in tensors.items() for part in tensor.parts or [tensor]]
         if len(rounded[0].shape) == 3:
             return (self._stack(first_name, rounded),)
         blocks: list[Block] = []

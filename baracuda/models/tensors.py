@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
@@ -39,6 +39,7 @@ class Tensor:
     may_round: bool = True
     dtype: dtypes.DType | None = None
     stacked: Sequence["Tensor"] = ()
+    parts: Sequence["Tensor"] = ()  # those that it concatenates, whose formats may differ
 
     def floats(self, rows: slice) -> NDArray[Any]:
         values = self.read(rows)
@@ -118,7 +119,7 @@ def stack(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def concatenate(tensors: Sequence[Tensor]) -> Tensor:
-    return _join([(tensor, slice(0, tensor.shape[0])) for tensor in tensors])
+    return replace(_join([(tensor, slice(0, tensor.shape[0])) for tensor in tensors]), parts=tensors)
 
 
 def take_rows(tensor: Tensor, runs: Sequence[slice]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,9 @@ from .shards import FLOAT_TYPES, Stored
 Span = tuple[int, int]
 TENSOR: Span = (-1, -1)
 CHANNEL: Span = (1, -1)
+MLX_BITS, MLX_GROUPS = (4, 2, 3, 5, 6, 8), (64, 32, 128)
 
+T = TypeVar("T")
 _WORDS = ("I32", "U32")
 # Where AWQ keeps each of eight neighbouring rows in their word.
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
@@ -48,6 +50,11 @@ class Module:
             check_shape(name, shapes[0], stored.shape)
         self.used.add(name)
         return stored
+
+    def take_among(self, part: str, types: Collection[str], meanings: Sequence[tuple[Shape, T]]) -> tuple[Stored, T]:
+        """With what its shape means: the first of those listed for it."""
+        stored = self.take(part, types, *(shape for shape, _ in meanings))
+        return stored, next(meaning for shape, meaning in meanings if shape == stored.shape)
 
     def grid(self, span: Span) -> tuple[int, int]:
         height, width = (1 if step == -1 else ceil_div(n, step) for n, step in zip(self.shape, span, strict=True))
@@ -84,22 +91,33 @@ def awq(module: Module, group: int) -> Tensor | None:
     return module.tensor(read, codes, zeros, scales)
 
 
-def gptq(module: Module, bits: int, group: int, zero_offset: int) -> Tensor | None:
-    """Transposed, with the codes packed along K and the zeros along N. The first version stores each zero less one."""
+def gptq(module: Module, widths: Sequence[int], groups: Sequence[int], is_first_version: bool) -> Tensor | None:
+    """Transposed, with the codes packed along K and the zeros along N. The shapes tell a module's width and group."""
     if module.get("qweight") is None:
         return None
-    (n, k), groups = module.shape, module.grid((1, group))[1]
-    codes = module.take("qweight", _WORDS, (_words(k, bits), n))
-    zeros = module.take("qzeros", _WORDS, (groups, _words(n, bits)))
-    scales = module.take("scales", FLOAT_TYPES, (groups, n))
+    n, k = module.shape
+    codes, bits = module.take_among("qweight", _WORDS, [((_words(k, bits), n), bits) for bits in widths])
+    scales, group = module.take_among("scales", FLOAT_TYPES, [(module.grid((1, size))[::-1], size) for size in groups])
+    zeros = module.take("qzeros", _WORDS, (scales.shape[0], _words(n, bits)))
     options: dict[str, Any] = {"bits": bits, "group_size": group, "group_index": _group_index(module, "g_idx", group)}
 
     def read(rows: slice) -> bc.Weight:
         own_codes = _unpack(codes.map().T[rows], bits)[:, :k]
-        own_zeros = (_unpack(zeros.map(), bits).T[rows] + zero_offset) & ((1 << bits) - 1)
-        return bc.Weight.from_codes(own_codes, scales.map().T[rows], zeros=own_zeros, device="cpu", **options)
+        all_zeros = _plus_one(zeros.map(), bits) if is_first_version else _unpack(zeros.map(), bits)
+        return bc.Weight.from_codes(own_codes, scales.map().T[rows], zeros=all_zeros.T[rows], device="cpu", **options)
 
     return module.tensor(read, codes, zeros, scales)
+
+
+def _plus_one(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
+    """GPTQ's first version stores each zero less one.
+
+    GPTQModel subtracts from whole words where codes fill them, so a zero of 0 has borrowed from its neighbour.
+    """
+    mask = (1 << bits) - 1
+    if 32 % bits:
+        return _unpack(words, bits) + 1 & mask
+    return _unpack(words.view(np.uint32) + np.uint32(0xFFFFFFFF // mask), bits)
 
 
 def fp8(module: Module, spans: Sequence[Span]) -> Tensor | None:
@@ -126,9 +144,8 @@ def compressed_tensors(module: Module, widths: Sequence[int], spans: Sequence[Sp
     if packed is None:
         codes, bits = module.take("weight", ["I8"], module.shape), 8
     else:
-        by_shape: dict[Shape, int] = {(n, _words(k, bits)): bits for bits in widths or [4]}
-        codes = module.take("weight_packed", _WORDS, *by_shape)
-        bits = by_shape[codes.shape]
+        shapes = [((n, _words(k, bits)), bits) for bits in widths or [4]]
+        codes, bits = module.take_among("weight_packed", _WORDS, shapes)
     scales, zeros = _Scales.of(module, "weight_scale", spans), None
     index = _group_index(module, "weight_g_idx", scales.span[1])
     options: dict[str, Any] = {"bits": bits, "group_size": scales.span[1], "group_index": index}
@@ -161,20 +178,16 @@ def mxfp4(module: Module) -> Tensor | None:
     return _mxfp4(module, blocks.view(lambda array: array.reshape(n, -1)), "scales")
 
 
-class MLXMode(NamedTuple):
-    name: str
-    bits: int
-    group: int
-
-
-def mlx(module: Module, default: MLXMode, modes: Mapping[str, MLXMode]) -> Tensor | None:
+def mlx(module: Module) -> Tensor | None:
+    """The stored types and shapes tell a module's mode, as they do for MLX itself."""
     if module.get("scales") is None:
         return None
-    (n, k), (name, bits, group) = module.shape, modes.get(module.name, default)
-    codes = module.take("weight", _WORDS, (n, _words(k, bits)))
-    if name == "mxfp4":
-        return _mxfp4(module, codes, "scales")
-    scales, biases = (module.take(part, FLOAT_TYPES, module.grid((1, group))) for part in ("scales", "biases"))
+    n, k = module.shape
+    if module.type("scales") == "U8":
+        return _mxfp4(module, module.take("weight", _WORDS, (n, _words(k, 4))), "scales")
+    codes, bits = module.take_among("weight", _WORDS, [((n, _words(k, bits)), bits) for bits in MLX_BITS])
+    scales, group = module.take_among("scales", FLOAT_TYPES, [(module.grid((1, size)), size) for size in MLX_GROUPS])
+    biases = module.take("biases", FLOAT_TYPES, scales.shape)
 
     def read(rows: slice) -> bc.Weight:
         own_codes = _unpack(codes.map()[rows], bits)[:, :k]
@@ -203,13 +216,13 @@ class _Scales(NamedTuple):
     @classmethod
     def of(cls, module: Module, part: str, spans: Sequence[Span]) -> "_Scales":
         """The first of `spans` that explains their shape. Libraries leave out axes of one."""
-        span_of: dict[Shape, Span] = {}
+        meanings: list[tuple[Shape, Span]] = []
         for span in spans:
             grid = module.grid(span)
-            for shape in (grid, *([grid[:1]] if span[1] == -1 else []), *([()] if span == TENSOR else [])):
-                span_of.setdefault(shape, span)
-        stored = module.take(part, FLOAT_TYPES, *span_of)
-        return cls(stored, span_of[stored.shape], module.grid(span_of[stored.shape]))
+            shapes = (grid, *([grid[:1]] if span[1] == -1 else []), *([()] if span == TENSOR else []))
+            meanings += [(shape, span) for shape in shapes]
+        stored, span = module.take_among(part, FLOAT_TYPES, meanings)
+        return cls(stored, span, module.grid(span))
 
     def for_rows(self, values: NDArray[Any], rows: slice) -> NDArray[Any]:
         """[rows, groups], from values that are laid out as the scales are."""

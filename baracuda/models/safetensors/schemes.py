@@ -8,8 +8,7 @@ from baracuda.errors import InvalidInput, Unsupported
 
 from ..files import ModelFiles
 from . import layouts
-from .layouts import CHANNEL, TENSOR, Layout, MLXMode, Span
-from .names import usual_name
+from .layouts import CHANNEL, MLX_BITS, MLX_GROUPS, TENSOR, Layout, Span
 
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized")
 
@@ -59,10 +58,15 @@ def read_layout(files: ModelFiles) -> Layout | None:
         raise Unsupported(f"model: {files.name} has an hf_quant_config.json, and ModelOpt's weights are not read")
     if config.get("quantization") is not None:
         return _mlx(_Options("quantization", config["quantization"]))
-    for key in ("quantization_config", "compression_config"):
-        if config.get(key) is not None:
-            options = _Options(key, config[key])
-            return _METHODS[options.among("quant_method", *_METHODS, required=True)](options)
+    # A multimodal checkpoint may have it among the text model's options.
+    for path, section in (("", config), ("text_config.", config.get("text_config") or {})):
+        for key in ("quantization_config", "compression_config"):
+            if section.get(key) is not None:
+                options = _Options(path + key, section[key])
+                method = options.among("quant_method", *_METHODS, required=True)
+                # GPTQModel's rotated weights need a Hadamard transform of the activations.
+                options.among("rotation", None)
+                return _METHODS[method](options)
     return None
 
 
@@ -81,13 +85,19 @@ def _awq(options: _Options) -> Layout:
 
 
 def _gptq(options: _Options) -> Layout:
-    bits, group = options.among("bits", 2, 3, 4, 8, required=True), options.group(128)
+    """`dynamic` has rules that leave modules out, which start with "-:", and rules that give them settings."""
     versions = {options.among(key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")}
     options.among("is_marlin_format", False)
     options.among("pack_dtype", "int32")
-    if options.values.get("dynamic") and not all(rule.startswith("-:") for rule in options.inner("dynamic").values):
-        raise options.refusal("dynamic", "only rules that leave modules out")
-    return partial(layouts.gptq, bits=bits, group=group, zero_offset=int("gptq_v2" not in versions))
+    rules = options.inner("dynamic") if options.values.get("dynamic") else _Options("", {})
+    own = [rules.inner(rule) for rule, value in rules.values.items() if isinstance(value, Mapping) and rule[:2] != "-:"]
+    widths = [each.among("bits", 2, 3, 4, 8, required=True) for each in (options, *_having("bits", own))]
+    groups = [each.group(128) for each in (options, *_having("group_size", own))]
+    return partial(layouts.gptq, widths=widths, groups=groups, is_first_version="gptq_v2" not in versions)
+
+
+def _having(key: str, sections: list[_Options]) -> list[_Options]:
+    return [section for section in sections if key in section.values]
 
 
 def _fp8(options: _Options) -> Layout:
@@ -131,14 +141,11 @@ def _compressed_span(weights: _Options) -> Span:
 def _mlx(options: _Options) -> Layout:
     """A module's own settings stand under its name."""
     names = [name for name, value in options.values.items() if isinstance(value, Mapping)]
-    own = {usual_name(f"{name}.weight").removesuffix(".weight"): _mlx_mode(options.inner(name)) for name in names}
-    return partial(layouts.mlx, default=_mlx_mode(options), modes=own)
-
-
-def _mlx_mode(options: _Options) -> MLXMode:
-    if options.among("mode", "affine", "mxfp4") == "mxfp4":
-        return MLXMode("mxfp4", options.among("bits", 4), options.among("group_size", 32))
-    return MLXMode("affine", options.among("bits", 4, 2, 3, 5, 6, 8), options.group(64))
+    for each in (options, *map(options.inner, names)):
+        is_affine = each.among("mode", "affine", "mxfp4") == "affine"
+        each.among("bits", *(MLX_BITS if is_affine else [4]))
+        each.among("group_size", *(MLX_GROUPS if is_affine else [32]))
+    return layouts.mlx
 
 
 _METHODS: dict[str, Callable[[_Options], Layout]] = {

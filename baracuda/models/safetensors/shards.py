@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from baracuda import dtypes
 from baracuda.errors import InvalidInput
 
-from ..files import DAMAGED, ModelFiles, models_extra
+from ..files import DAMAGED, ModelFiles, models_extra, readable
 from ..tensors import Shape, map_array
 
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
@@ -52,9 +52,7 @@ def find_tensors(files: ModelFiles) -> dict[str, Stored]:
     for file_name in _shard_names(files):
         path = files.fetch(file_name)
         if not path.exists():
-            raise InvalidInput(
-                f"model: expected {file_name} in {files.name}; download it, as only safetensors and GGUF are read"
-            )
+            raise InvalidInput(f"model: expected {file_name} in {files.name}; download it, as {readable(files.name)}")
         with files.reading(file_name, DAMAGED):
             shard = _read_header(path)
         if repeated := tensors.keys() & shard.keys():

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from operator import itemgetter
 
+import numpy as np
+
 from baracuda.errors import InvalidInput, Unsupported
 
 from ..files import ModelFiles
@@ -27,6 +29,8 @@ _HARMLESS = re.compile(
 )
 # Calibration for rounding the activations, which are not rounded here; and the shape that the config gives anyway.
 _HARMLESS_IF_QUANTIZED = re.compile(r"\.((input|output|activation|q|k|v|prob)_(scale|zero_point)|weight_shape)$")
+# The norms that Qwen's hybrids store less 1, and to which MLX has added it.
+_OFFSET_NORMS = re.compile(r"(layernorm|\.[qk]_norm|^model\.norm)\.weight$")
 
 
 class SafeTensors(Tensors):
@@ -51,7 +55,7 @@ class SafeTensors(Tensors):
 
     def _has(self, name: str) -> bool:
         module = name.removesuffix("weight")
-        packed = (f"{name}_packed", f"{module}qweight", f"{module}blocks") if self.is_quantized else ()
+        packed = (f"{name}_packed", f"{module}qweight", f"{module}blocks")
         return any(key in self._stored for key in (name, *packed))
 
     def _find(self, name: str, shape: Shape) -> Tensor:
@@ -78,9 +82,18 @@ class SafeTensors(Tensors):
                 f"model: expected {name} to be one of {', '.join(FLOAT_TYPES)}, "
                 f"got {stored.type if stored else 'a packed one'}, which no quantization_config in config.json explains"
             )
+        if self._mlx_convolutions:
+            stored = self._undo_mlx(name, stored)
         check_shape(name, shape, stored.shape)
         used.add(name)
         return Tensor(shape, lambda rows: stored.map()[rows])
+
+    def _undo_mlx(self, name: str, stored: Stored) -> Stored:
+        if name in self._mlx_convolutions:
+            return stored.view(lambda array: array.mT)
+        if ".linear_attn." in self._mlx_convolutions[0] and _OFFSET_NORMS.search(name):
+            return stored.view(lambda array: array.astype(np.float32) - 1)
+        return stored
 
     def _stored_stack(self, name: str) -> str | None:
         """The tensor that holds this one for all experts, alone or with gate and up fused."""
@@ -133,6 +146,12 @@ class SafeTensors(Tensors):
             twice = min(name for name, stored in found.items() if renamed[usual_name(name)] is not stored)
             raise InvalidInput(f"model: {self.name} holds {twice} under another name as well")
         return renamed
+
+    @cached_property
+    def _mlx_convolutions(self) -> list[str]:
+        """MLX stores them as [channels, width, 1], which is also how it tells a hybrid that it has converted."""
+        shapes = {name: stored.shape for name, stored in self._stored.items() if name.endswith(".conv1d.weight")}
+        return [name for name, shape in shapes.items() if shape[2:] == (1,) and shape[1] > 1]
 
     @cached_property
     def _modules(self) -> dict[str, list[str]]:
