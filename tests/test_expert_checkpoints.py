@@ -212,6 +212,20 @@ GGUF_EXPERTS = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_
 GGUF_STRETCHED = {"rope.freq_base": 100.0, "attention.sliding_window": 7}
 GGUF_YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 16}
 GGUF_GEMMA = {"rope.scaling.factor": 2.0, "rope.freq_base_swa": 30.0, "attention.sliding_window_pattern": 2}
+GGUF_GEMMA2 = {"attention.sliding_window": 7, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}
+GGUF_MISTRAL3 = GGUF_YARN | {"rope.freq_base": 100.0, "attention.temperature_scale": 0.3}
+GGUF_PHI4 = {"rope.dimension_count": 16, "rope.scaling.original_context_length": 32, "rope.scaling.attn_factor": 1.2}
+GGUF_DELTA = {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2, "ssm.time_step_rank": 6}
+GGUF_DELTA |= {"ssm.inner_size": 96, "rope.dimension_count": 4}
+GGUF_PREDICTING = {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [True, False, False]}
+GGUF_SHARED = GGUF_EXPERTS | {"expert_shared_feed_forward_length": 64, "full_attention_interval": 2}
+TILED = {"linear_num_value_heads": 6, "linear_value_head_dim": 16}
+PHI4_FACTORS = {f"{kind}_factor": list(np.linspace(1, most, 8)) for kind, most in (("short", 2), ("long", 9))}
+PHI4 = {"rope_type": "longrope", "partial_rotary_factor": 0.5, "attention_factor": 1.2, **PHI4_FACTORS}
+GGUF_TENSORS = {
+    "phi4": {f"rope_factors_{key[:-7]}.weight": (np.array(x, "f4"), "F32") for key, x in PHI4_FACTORS.items()},
+    "qwen3.5": {"blk.2.nextn.enorm.weight": (np.ones(64, "f4"), "F32")},
+}
 
 
 @pytest.mark.parametrize(
@@ -220,11 +234,29 @@ GGUF_GEMMA = {"rope.scaling.factor": 2.0, "rope.freq_base_swa": 30.0, "attention
         ("qwen3-moe", "qwen3moe", {"mlp_only_layers": [], "norm_topk_prob": True}, GGUF_EXPERTS, "Q4_0"),
         ("qwen3-moe", "qwen3moe", {"mlp_only_layers": [], "norm_topk_prob": True}, GGUF_EXPERTS, "BF16"),
         ("gemma3", "gemma3", {"query_pre_attn_scalar": 16}, GGUF_STRETCHED | GGUF_GEMMA, "Q8_0"),
-        ("gpt-oss", "gpt-oss", {"rms_norm_eps": 1e-6}, GGUF_EXPERTS | GGUF_STRETCHED | GGUF_YARN, "MXFP4"),
+        ("gpt-oss", "gpt-oss", {}, GGUF_EXPERTS | GGUF_STRETCHED | GGUF_YARN, "MXFP4"),
+        ("gemma2", "gemma2", {"query_pre_attn_scalar": 16}, GGUF_GEMMA2, "Q8_0"),
+        ("ministral3", "mistral3", {}, GGUF_MISTRAL3, "Q8_0"),
+        ("mixtral", "llama", {"sliding_window": None}, GGUF_EXPERTS | {"rope.freq_base": 1e6}, "Q4_0"),
+        (
+            "smollm3",
+            "smollm3",
+            {"use_sliding_window": False},
+            {"attention.rope_pattern": [True, False], "rope.freq_base": 2e6},
+            "Q8_0",
+        ),
+        ("phi3", "phi3", {}, {"attention.sliding_window": 7}, "Q4_0"),
+        ("phi4", "phi3", {"rope_parameters": PHI4}, GGUF_PHI4, "F32"),
+        ("qwen3.5", "qwen35", TILED, GGUF_DELTA | GGUF_PREDICTING, "Q4_0"),
+        ("qwen3.5-moe", "qwen35moe", TILED | {"shared_expert_intermediate_size": 64}, GGUF_DELTA | GGUF_SHARED, "F16"),
+        ("qwen3-next", "qwen3next", TILED | {"shared_expert_intermediate_size": 64}, GGUF_DELTA | GGUF_SHARED, "F32"),
     ],
 )
 def test_gguf_gives_the_logits_of_its_values(tmp_path, name, architecture, change, metadata, format):
-    write(tmp_path, name, fused=True, **change)
+    write(tmp_path, name, fused=True, rms_norm_eps=1e-6, **change)
     metadata = {f"{architecture}.{key}": value for key, value in metadata.items()}
-    path = write_gguf(tmp_path, metadata=metadata, types=lambda key: "F32" if "gate_inp" in key else format)
+    extra = GGUF_TENSORS.get(name, ())
+    path = write_gguf(
+        tmp_path, metadata=metadata, types=lambda key: "F32" if "gate_inp" in key else format, extra=extra
+    )
     assert_logits(path, expected(tmp_path))

@@ -115,7 +115,8 @@ def test_a_split_file_is_found_from_any_part_and_must_be_whole(folder):
     [
         ({"metadata": {"general.architecture": "gemma3n"}}, "gemma3n"),
         ({"metadata": {"general.type": "adapter"}}, "adapter"),
-        ({"metadata": {"llama.expert_count": 8}}, "expert_count"),
+        ({"metadata": {"prism.hadamard.version": 1}}, "prism.hadamard"),
+        ({"metadata": {"llama.rope.scaling.attn_factor": 1.5}}, "attn_factor"),
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "longrope"),
         ({"metadata": {"llama.rope.dimension_count": 8}}, "dimension_count"),
         ({"metadata": {"tokenizer.ggml.pre": "new-bpe"}}, "new-bpe"),
@@ -131,6 +132,12 @@ def test_what_is_not_implemented_is_refused_by_name(folder, options, message):
     with pytest.raises(bc.Unsupported, match=message):
         models.Tokenizer(path)
         models.Model.load(path, device="cpu")
+
+
+def test_ollama_s_gemma3_is_refused_since_its_keys_mean_something_else(tmp_path):
+    folder = write_checkpoint(tmp_path, architectures=["Gemma3ForCausalLM"], model_type="gemma3_text", head_dim=16)
+    with pytest.raises(bc.Unsupported, match=r"no gemma3\.rope\.global\.freq_base"):
+        models.Checkpoint(write_gguf(folder, metadata={"gemma3.rope.global.freq_base": 1e6}))
 
 
 def test_a_cut_file_is_named(folder):
@@ -190,6 +197,22 @@ def test_sentencepiece_joins_by_score_and_then_from_the_left(folder):
     assert "".join(codec.stream(ids)) == codec.decode(ids) == "aba bab aé"
 
 
+@pytest.mark.parametrize(("pre", "joins"), [("qwen2", 0), ("qwen35", 1), ("tekken", 1), ("pixtral", 1), ("gpt-4o", 1)])
+def test_a_combining_mark_stays_with_its_letter_where_the_model_was_trained_so(folder, pre, joins):
+    tokens = ["<unk>", "<s>", "</s>", *ALPHABET, "eÌ"]  # Ì is the first byte of a combining accent.
+    codec = tokenizer(folder, tokens, [2, 3, 3] + [1] * 257, pre=pre, merges=["e Ì"])
+    assert codec.encode("e\N{COMBINING ACUTE ACCENT}").count(259) == joins
+
+
+@pytest.mark.parametrize(("name", "expected"), [("Phi3", [1, 2, 3, 5]), ("Llama", [1, 2, 3, 4, 5])])
+def test_phi3_s_added_tokens_take_in_the_space_after_them(folder, name, expected):
+    keys = {"model": "llama", "tokens": ["<unk>", "<s>", "</s>", "▁", "\n", "a"], "token_type": [2, 3, 3, 1, 1, 1]}
+    keys |= {"bos_token_id": 1, "eos_token_id": 0}
+    path = write_gguf(folder, metadata={"general.name": name} | {f"tokenizer.ggml.{k}": x for k, x in keys.items()})
+    assert models.Tokenizer(path).encode("</s>\na") == expected
+    assert models.Checkpoint(path).stop_tokens == (0, 2)
+
+
 def test_gpt_oss_keeps_contractions_with_their_words_and_goes_on_after_its_reasoning(folder):
     tokens = ["<|end|>", "<|return|>", "<|call|>", "t'", "12", "34", *ALPHABET]
     codec = tokenizer(folder, tokens, [3] * 3 + [1] * 259, pre="gpt-4o", merges=["t '", "3 4", "1 2"])
@@ -240,7 +263,7 @@ def hub(tmp_path, monkeypatch):
 def test_a_hub_file_is_downloaded_only_for_its_weights_and_then_loads_offline(hub, monkeypatch):
     remote, downloads = hub
     write_gguf(
-        write_files(remote, {"m-BF16.gguf": b"", "mmproj-F16.gguf": b""}),
+        write_files(remote, dict.fromkeys(("m-BF16.gguf", "mmproj-F16.gguf", "mtp-m-F16.gguf", "m-UD-F16.gguf"), b"")),
         "m.f16.gguf",
         split_max_tensors=12,
         extra=rope_factors(remote),

@@ -15,6 +15,8 @@ BLOCK_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "
 
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+# Beside a model's file, a repository may have a draft model's, or another mix of types under the same tag.
+_VARIANT = re.compile(r"(^|/)(mtp|eagle3|dflash)-|-UD-")
 _REQUIRED: Any = object()
 
 
@@ -99,6 +101,7 @@ def _tagged_file(files: ModelFiles, tag: str) -> str:
     wanted = _ENDING.sub("", tag)
     ending = re.compile(rf"(^|[-._/]){re.escape(wanted)}$", re.IGNORECASE)
     found = [wanted] if wanted in models else [stem for stem in models if ending.search(stem)]
+    found = [stem for stem in found if not _VARIANT.search(stem)] or found
     if len(found) != 1:
         choices = ", ".join(sorted(found or models)) or "none"
         raise InvalidInput(f"model: expected one GGUF file for {tag!r} in {files.name}, which has {choices:.2000}")

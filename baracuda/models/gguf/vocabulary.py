@@ -2,6 +2,7 @@
 
 import heapq
 import re
+import string
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _SPECIAL = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknown", "pad": "padding"}
 # A file names one end of a text, where the model may have several. llama.cpp knows the others by their text.
 _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+# In some vocabularies these are ordinary text.
+_ENDS_IF_CONTROL = ("</s>", "<eos>")
 # gpt-oss ends its reasoning with <|end|>, and its reply with one of these.
 _HARMONY_ENDS = ("<|return|>", "<|call|>")
 
@@ -25,7 +28,7 @@ _CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
 _WORDS = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _OTHERS = r" ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_UPPER, _LOWER = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
+_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 _CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 
 
@@ -38,13 +41,17 @@ class _PreTokenizer(NamedTuple):
 
 
 _LLAMA3 = _PreTokenizer((_WORDS + r"|\p{N}{1,3}|" + _OTHERS,), whole_words=True, adds_bos=True)
+_TEKKEN = _LLAMA3._replace(patterns=(_CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES,))
 _PRE_TOKENIZERS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"), _LLAMA3),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3"), _LLAMA3),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _PreTokenizer(_LLAMA3.patterns)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_WORDS + r"|\p{N}|" + _OTHERS,))),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _PreTokenizer((r"\p{N}", _GPT2))),
     "gpt-2": _PreTokenizer((_GPT2,)),
-    "tekken": _LLAMA3._replace(patterns=(_CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES,)),
+    **dict.fromkeys(("tekken", "pixtral"), _TEKKEN),
+    "qwen35": _PreTokenizer(
+        (_CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES,)
+    ),
     "gpt-4o": _PreTokenizer(
         (rf"{_CASED_WORDS}(?:{_CONTRACTION})?" + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES,)
     ),
@@ -80,6 +87,7 @@ class GGUFVocabulary(Vocabulary):
         }
         named = {name: id_ for name, id_ in named.items() if id_ is not None and 0 <= id_ < len(types)}
         ends = [named.get(name) for name in ("eos", "eot", "eom")] + [self._ids.get(token) for token in _ENDS]
+        ends += [id_ for id_ in map(self._ids.get, _ENDS_IF_CONTROL) if id_ is not None and types[id_] == _CONTROL]
         if all(token in self._ids for token in _HARMONY_ENDS):
             ends = [id_ for id_ in ends if id_ != self._ids.get("<|end|>")] + [self._ids[t] for t in _HARMONY_ENDS]
         self.end_ids = [id_ for id_ in ends if id_ is not None]
@@ -146,6 +154,9 @@ class _SentencePiece(GGUFVocabulary):
         self._space = "▁" if file.value(_KEY + "add_space_prefix", bool, True) else ""
         super().__init__(file, {"unk": 0, "bos": 1, "eos": 2}, adds_bos=True)
         self._scores = self._for_each_token(file, "scores", 0.0)
+        # No key says that Phi-3's added tokens take in the white space after them, so llama.cpp goes by the name.
+        is_phi3 = re.search("phi-?3", file.value("general.name", str, ""), re.IGNORECASE)
+        self._stripping = self._added.keys() - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
         longest_first = sorted(self._added, key=len, reverse=True)
         self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -155,10 +166,12 @@ class _SentencePiece(GGUFVocabulary):
         return backend
 
     def _text_ids(self, text: str) -> list[int]:
-        ids = []
-        for index, fragment in enumerate(self._added_pattern.split(text)):
+        ids, fragments = [], self._added_pattern.split(text)
+        for index, fragment in enumerate(fragments):
             if index % 2:
                 ids.append(self._ids[fragment])
+                if fragment in self._stripping:
+                    fragments[index + 1] = fragments[index + 1].lstrip(string.whitespace)
             elif fragment:
                 for piece in self._pieces(self._space + fragment.replace(" ", "▁")):
                     tokens = [piece] if piece in self._ids else [f"<0x{byte:02X}>" for byte in piece.encode()]
