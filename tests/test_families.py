@@ -262,6 +262,20 @@ def test_a_family_s_own_options_are_refused_by_name(options, message):
         models.ModelConfig.from_dict(SHAPE | options)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"head_dim": 100}, "head_dim to be a multiple of 8"),
+        ({"head_dim": 584}, "up to 576"),
+        (DEEPSEEK | {"model_type": "deepseek_v3", "kv_lora_rank": 20, "qk_rope_head_dim": 4}, "kv_lora_rank"),
+        (DEEPSEEK | {"model_type": "deepseek_v3", "n_group": 8}, "n_group"),
+    ],
+)
+def test_sizes_that_no_kernel_takes_are_refused_before_the_weights_are_read(tmp_path, options, message):
+    with pytest.raises(bc.Error, match=message):
+        models.Model.load(write_files(tmp_path, {"config.json": CONFIG | options}), device="cpu")
+
+
 def test_gpt_oss_has_yarn_unless_its_config_names_another_rope():
     config, read = SHAPE | EXPERTS | {"model_type": "gpt_oss"}, models.ModelConfig.from_dict
     assert read(config | {"rope_parameters": None}).rope == read(config).rope

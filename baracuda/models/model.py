@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 import baracuda as bc
+from baracuda.ops.attention.spec import MAX_HEAD_DIM
+from baracuda.ops.kv.spec import CHUNK
 
 from .checkpoint import Checkpoint, as_checkpoint
 from .config import ModelConfig
-from .layers.base import blocks_of
+from .layers.base import KV, blocks_of
 from .layers.linear import Linear
 from .layers.norm import RMSNorm
 from .layers.weights import Placeholders, Weights
@@ -55,6 +57,7 @@ class Model:
         """
         checkpoint = as_checkpoint(model)
         placement = Placement.of(checkpoint, device, dtype, quantize)
+        _check_head_dims(checkpoint.config)
         config, tensors = _match_tensors(checkpoint)
         checkpoint._tensors.download()
         total = sum(placement.nbytes(name, tensor) for name, tensor in tensors.items())
@@ -90,6 +93,17 @@ def weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:
     else:
         tensors = {name: zeros(shape) for name, shape in tensor_shapes(checkpoint.config).items()}
     return sum(placement.nbytes(name, tensor) for name, tensor in tensors.items())
+
+
+def _check_head_dims(config: ModelConfig) -> None:
+    """Or the cache and attention would refuse them, after the download."""
+    for block in blocks_of(config.family.layers(config, Placeholders())):
+        if isinstance(kv := block.cache, KV):
+            for name, dim in ("head_dim", kv.head_dim), ("kv_lora_rank", kv.latent_dim):
+                if dim and (dim % CHUNK or dim > MAX_HEAD_DIM):
+                    raise bc.Unsupported(
+                        f"model: expected {name} to be a multiple of {CHUNK} up to {MAX_HEAD_DIM}, got {dim}"
+                    )
 
 
 def _match_tensors(checkpoint: Checkpoint) -> tuple[ModelConfig, dict[str, Tensor]]:

@@ -57,8 +57,8 @@ def _experts(raw: Options) -> ExpertConfig:
         shared_width=raw.integer("moe_intermediate_size") * raw.integer("n_shared_experts", 1, minimum=0),
         grouped=GroupedRouting(groups, top_groups, raw.number("routed_scaling_factor", 2.5)),
     )
-    if experts.count % groups:
-        raise bad_value("n_group", f"a divisor of n_routed_experts ({experts.count})", groups)
+    if experts.count % groups or experts.count == groups > 1:
+        raise bad_value("n_group", f"a smaller divisor of n_routed_experts ({experts.count})", groups)
     if top_groups > groups or top_groups * experts.count < experts.top_k * groups:
         raise bad_value("topk_group", f"at most n_group ({groups}), and enough for num_experts_per_tok", top_groups)
     return experts
