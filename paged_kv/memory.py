@@ -69,7 +69,34 @@ def too_large(op: str, num_pages: int, num_bytes: int) -> str:
     return f"{op}: {num_pages} pages take {num_bytes} bytes, which is more than can be allocated"
 
 
-class Memory:
+class Footprint:
+    """The bytes that a cache will take. Nothing is allocated."""
+
+    def __init__(self, op: str, counts: Mapping[Layer, int], sizes: PoolSizes, dtype: Any) -> None:
+        """`counts` has the number of layers of each kind."""
+        self.dtype = spec_of(op, KVLayer(1, CHUNK), sizes.num_pages, sizes.page_size, dtype).kv_dtype
+        pages: dict[int | None, int] = {None: sizes.num_pages}
+        pages.update(sizes.window_pages.items())
+        self.specs = {
+            kind: spec_of(op, kind, pages[kind.window], sizes.page_size, self.dtype)
+            for kind in counts
+            if isinstance(kind, KVLayer)
+        }
+        # By window, with None for the main pool.
+        self.page_bytes = dict.fromkeys(pages, 0)
+        for kind, spec in self.specs.items():
+            self.page_bytes[kind.window] += page_bytes(spec, counts[kind])
+        self.row_bytes = sum(
+            count * state_bytes(kind) for kind, count in counts.items() if isinstance(kind, StateLayer)
+        )
+        self.total_bytes = (
+            sum(pages[window] * size for window, size in self.page_bytes.items())
+            + sum(fixed_bytes(spec, counts[kind]) for kind, spec in self.specs.items())
+            + sizes.state_rows * self.row_bytes
+        )
+
+
+class Memory(Footprint):
     def __init__(
         self,
         op: str,
@@ -82,30 +109,15 @@ class Memory:
     ) -> None:
         """`kinds` has the indices of the layers of each kind."""
         self.device = backends.device(device)
-        self.dtype = spec_of(op, KVLayer(1, CHUNK), sizes.num_pages, sizes.page_size, dtype).kv_dtype
-        counts = {kind: len(indices) for kind, indices in kinds.items() if isinstance(kind, KVLayer)}
-        pages: dict[int | None, int] = {None: sizes.num_pages}
-        pages.update(sizes.window_pages.items())
-        specs = {kind: spec_of(op, kind, pages[kind.window], sizes.page_size, self.dtype) for kind in counts}
+        super().__init__(op, {kind: len(indices) for kind, indices in kinds.items()}, sizes, dtype)
         recurrent = {index: kind for kind in kinds if isinstance(kind, StateLayer) for index in kinds[kind]}
-
-        # By window, with None for the main pool.
-        self.page_bytes = dict.fromkeys(pages, 0)
-        for kind, count in counts.items():
-            self.page_bytes[kind.window] += page_bytes(specs[kind], count)
-        self.row_bytes = sum(map(state_bytes, recurrent.values()))
-        self.total_bytes = (
-            sum(pages[window] * size for window, size in self.page_bytes.items())
-            + sum(fixed_bytes(specs[kind], count) for kind, count in counts.items())
-            + sizes.state_rows * self.row_bytes
-        )
         self.too_large = too_large(op, sizes.num_pages, self.total_bytes)
         if self.total_bytes > MAX_BYTES:
             raise Unsupported(self.too_large)
         try:
             self._storages = {
-                kind: Storage(op, self.device, specs[kind], count, k_scale, v_scale, kind.latent_dim)
-                for kind, count in counts.items()
+                kind: Storage(op, self.device, spec, len(kinds[kind]), k_scale, v_scale, kind.latent_dim)
+                for kind, spec in self.specs.items()
             }
             self._states = StateStorage(op, self.device, sizes.state_rows, recurrent)
         except MemoryError as error:
@@ -121,7 +133,7 @@ class Memory:
         }
         self.movers = {
             window: Mover([storage for kind, storage in self._storages.items() if kind.window == window])
-            for window in pages
+            for window in self.page_bytes
         }
         self.state_mover = Mover([self._states])
 

@@ -12,6 +12,8 @@ from tiny_gguf import write_gguf
 
 import baracuda as bc
 from baracuda import models
+from baracuda.models.cache_size import cache_footprint
+from baracuda.models.placement import Placement
 
 # Whole groups of 32 along every row.
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64}
@@ -176,6 +178,15 @@ def test_mlx_s_hybrids_load_with_each_module_in_a_format_of_its_own(tmp_path):
     rewrite(tmp_path, stored, **FORMATS["mlx3"][0])
     blocks = assert_logits(tmp_path, want).layers[1].mixer.qkv.blocks
     assert [getattr(block, "format", None) for block in blocks] == ["int3", None, "int6", "int3"]
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek", "qwen3.5"])
+def test_the_cache_s_size_is_told_exactly_before_loading(tmp_path, name):
+    write(tmp_path, name)
+    checkpoint, options = models.Checkpoint(tmp_path), {"kv_dtype": "int8", "max_running": 3, "draft_tokens": 2}
+    told = cache_footprint(checkpoint.config, Placement.of(checkpoint, "cpu", None, None), 1000, **options)
+    engine = models.Engine(models.Model.load(checkpoint, device="cpu"), cache_tokens=1000, draft="ngram", **options)
+    assert told.total_bytes == engine.cache.stats().total_bytes
 
 
 def test_experts_in_a_mix_of_formats_are_refused(tmp_path):

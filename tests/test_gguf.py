@@ -140,6 +140,13 @@ def test_ollama_s_gemma3_is_refused_since_its_keys_mean_something_else(tmp_path)
         models.Checkpoint(write_gguf(folder, metadata={"gemma3.rope.global.freq_base": 1e6}))
 
 
+def test_another_version_is_not_called_damage(folder):
+    path = write_gguf(folder)
+    path.write_bytes(b"GGUF\x01" + path.read_bytes()[5:])
+    with pytest.raises(bc.Unsupported, match=r"got version 1$"):
+        models.Checkpoint(path)
+
+
 def test_a_cut_file_is_named(folder):
     path = write_gguf(folder, types=mixed)
     whole = path.read_bytes()

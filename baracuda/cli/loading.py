@@ -7,9 +7,10 @@ from typing import Any
 from ..backends import Device
 from ..errors import InvalidInput
 from ..models import Checkpoint, Engine, Model
+from ..models.cache_size import cache_footprint
 from ..models.engine import MAX_DRAFT_TOKENS
 from ..models.model import weight_bytes
-from ..models.placement import Placement, cache_bytes
+from ..models.placement import Placement
 from ..models.progress import size_text
 from .terminal import positive
 
@@ -34,9 +35,11 @@ def load_engine(
         """Says first how much memory it will take, while a user can still stop the download."""
         placement = Placement.of(checkpoint, device, arguments.dtype, quantize)
         print(f"Loading {checkpoint.name} on {device.name}: {device.description}", file=sys.stderr)
-        kv_dtype = placement.dtype if kv_dtype is None else kv_dtype
+        drafts = 0 if arguments.draft is None else arguments.draft_tokens
         weights = size_text(weight_bytes(checkpoint, placement))
-        cache = size_text(cache_bytes(checkpoint.config, cache_tokens, kv_dtype, max_running))
+        cache = size_text(
+            cache_footprint(checkpoint.config, placement, cache_tokens, kv_dtype, max_running, drafts).total_bytes
+        )
         needs = f"{weights} for its weights and {cache} for a cache of {cache_tokens} tokens"
         print(f"It needs about {needs}", file=sys.stderr)
         return Model.load(checkpoint, device=device, dtype=arguments.dtype, quantize=quantize)

@@ -14,6 +14,7 @@ from baracuda.layouts import integer_array, whole_number
 from baracuda.paged_kv import Request, Step, atomic
 from baracuda.paged_kv.prefix import Salt
 
+from .cache_size import PAGE_SIZE, default_step_tokens
 from .drafters import Drafter, ModelDrafter, NgramDrafter
 from .forward import make_cache, overflow_advice
 from .generation import Generation, Sampling, check_vocabulary
@@ -51,7 +52,7 @@ class Engine:
         *,
         cache_tokens: int = 16384,
         kv_dtype: Any = None,
-        page_size: int = 16,
+        page_size: int = PAGE_SIZE,
         max_running: int = 64,
         max_step_tokens: int | None = None,
         draft: Literal["ngram"] | Model | None = None,
@@ -70,8 +71,7 @@ class Engine:
                 f"{limit} bytes; at most {limit // row_bytes} can run at once"
             )
         if max_step_tokens is None:
-            # Off CUDA, a short step keeps clear of the driver's watchdog and the binding limit.
-            max_step_tokens = 2048 if model.device.backend == "cuda" else 256
+            max_step_tokens = default_step_tokens(model.device)
         max_tokens = min(whole_number("Engine", "max_step_tokens", max_step_tokens, 1), num_pages * page_size)
         max_requests = min(max_running, max_tokens)
         sizes = {"max_seqs": max_requests, "max_step_tokens": max_tokens, "draft_tokens": draft_tokens}

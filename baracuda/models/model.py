@@ -11,13 +11,14 @@ import baracuda as bc
 from baracuda.ops.attention.spec import MAX_HEAD_DIM
 from baracuda.ops.kv.spec import CHUNK
 
+from .cache_size import token_bytes
 from .checkpoint import Checkpoint, as_checkpoint
 from .config import ModelConfig
 from .layers.base import KV, blocks_of
 from .layers.linear import Linear
 from .layers.norm import RMSNorm
 from .layers.weights import Placeholders, Weights
-from .placement import Placement, cache_bytes
+from .placement import Placement
 from .progress import loading_bar
 from .tensors import Conversion, Shape, Tensor, WeightSource, zeros
 
@@ -61,7 +62,7 @@ class Model:
         config, tensors = _match_tensors(checkpoint)
         checkpoint._tensors.download()
         total = sum(placement.nbytes(name, tensor) for name, tensor in tensors.items())
-        with loading_bar(total, cache_bytes(config, 1, placement.dtype)) as advance:
+        with loading_bar(total, token_bytes(config, placement)) as advance:
 
             def weights(shapes: dict[str, Shape], convert: Conversion | None = None) -> tuple[Any, ...]:
                 blocks = placement.place({name: tensors[name] for name in shapes}, convert)

@@ -12,9 +12,6 @@ import baracuda as bc
 from baracuda import dtypes
 
 from .checkpoint import Checkpoint
-from .config import ModelConfig
-from .layers.base import KV, State, blocks_of
-from .layers.weights import Placeholders
 from .tensors import Block, Conversion, Tensor, aligned_rows, cut_rows, stack
 
 # What `quantize=` takes, with about the bits of a value.
@@ -126,15 +123,3 @@ class Placement:
         if isinstance(first, bc.Weight):
             return bc.Weight(target, first._encoding, k, first.format, first._host_order())
         return target
-
-
-def cache_bytes(config: ModelConfig, tokens: int, kv_dtype: dtypes.DType, seqs: int = 0) -> int:
-    """About what a cache of `tokens` takes. The number of `seqs` bounds its windows, and adds their states."""
-    total = 0
-    for block in blocks_of(config.family.layers(config, Placeholders())):
-        if isinstance(kv := block.cache, KV):
-            held = min(tokens, seqs * (kv.window_left + 1)) if seqs and kv.window_left is not None else tokens
-            total += (1 if kv.latent_dim else 2) * kv.num_kv_heads * kv.head_dim * kv_dtype.itemsize * held
-        elif isinstance(block.cache, State):  # A step reads one row of a sequence and writes another.
-            total += 2 * seqs * sum(math.prod(shape) * dtypes.F32.itemsize for shape, _ in block.cache.arrays)
-    return total

@@ -17,6 +17,7 @@ from ..tensors import Shape
 
 # A header is mostly the vocabulary: 2 to 16 MB.
 _HEADER_SIZES = (4 << 20, 16 << 20, 128 << 20)
+_VERSIONS = (2, 3)
 _LENGTH = struct.Struct("<Q")
 
 
@@ -68,6 +69,8 @@ def check_length(files: ModelFiles, path: Path, entries: list[Entry]) -> None:
 
 
 def _parse(path: Path, file_name: str) -> Header:
+    with path.open("rb") as file:
+        _check_version(file.read(8), file_name)
     gguf, reader = models_extra("gguf"), _reader_class()(path)
     metadata = {
         key: field.parts[-1] if field.types[0] == gguf.GGUFValueType.ARRAY else field.contents()
@@ -94,6 +97,16 @@ def _parse(path: Path, file_name: str) -> Header:
     return Header(metadata, entries)
 
 
+def _check_version(beginning: bytes, file_name: str) -> None:
+    """Such a file is not damaged, so downloading it again would not help."""
+    if len(beginning) < 8 or not beginning.startswith(b"GGUF"):
+        return
+    if int.from_bytes(beginning[4:], "big") in _VERSIONS:
+        raise Unsupported(f"model: expected {file_name} to be little-endian, got a big-endian file")
+    if (version := int.from_bytes(beginning[4:], "little")) not in _VERSIONS:
+        raise Unsupported(f"model: expected {file_name} to be GGUF of version 2 or 3, got version {version}")
+
+
 @cache
 def _reader_class() -> Any:
     gguf = models_extra("gguf")
@@ -106,8 +119,6 @@ def _reader_class() -> Any:
         """
 
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            if self.byte_order == "S":
-                raise Unsupported("model: expected a little-endian GGUF file, got a big-endian one")
             self._reach(int(offset) + np.dtype(dtype).itemsize * int(count))
             return super()._get(offset, dtype, count, override_order)
 

@@ -116,7 +116,7 @@ def _plus_one(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
     """
     mask = (1 << bits) - 1
     if 32 % bits:
-        return _unpack(words, bits) + 1 & mask
+        return (_unpack(words, bits) + 1 & mask).astype(np.uint8)
     return _unpack(words.view(np.uint32) + np.uint32(0xFFFFFFFF // mask), bits)
 
 
