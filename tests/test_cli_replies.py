@@ -6,6 +6,7 @@ import sys
 
 import jsonschema
 import pytest
+from tiny_gguf import write_gguf
 from tiny_models import write_chat_checkpoint
 
 from baracuda import models
@@ -88,6 +89,15 @@ def test_replies_fit_the_schema(batch, tmp_path, flags):
     for row in rows:
         assert row["finish_reason"] == "stop"
         jsonschema.validate(json.loads(row["text"]), SCHEMA)
+
+
+def test_a_gguf_sentencepiece_model_fits_the_schema(generate, tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", '"', '▁"']
+    keys = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3] + [6] * 256 + [1] * 4}
+    folder = write_chat_checkpoint(tmp_path, vocab_size=len(tokens))
+    path = write_gguf(folder, metadata={f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    status, out, _ = generate("a", "--raw", "--model", path, "--json-schema", '{"const": {"a é": "a"}}')
+    assert (status, out) == (0, '{"a é": "a"}')
 
 
 def test_json_that_is_cut_off_is_a_failure(generate, batch):

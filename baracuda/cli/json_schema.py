@@ -13,6 +13,7 @@ from ..models import Checkpoint
 
 # Left free to write white space, a small model may write nothing else.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_PROBE = '{"a": "b"}'
 
 
 def read_schema(argument: str) -> dict[str, Any]:
@@ -51,6 +52,11 @@ class JsonGrammar:
         self._start = LLMatcher(tokenizer, grammar, log_level=0)
         if self._start.is_error():
             raise InvalidInput(f"--json-schema: {self._start.get_error().splitlines()[0]}")
+        # llguidance encodes the text that a schema forces, but the backend of a GGUF SentencePiece only decodes.
+        if backend.decode(backend.encode(_PROBE, add_special_tokens=False).ids) != _PROBE:
+            source = json.dumps(json.loads(grammar)["grammars"][0]["json_schema"])
+            unforced = f'%llguidance {{"no_forcing": true}}\nstart: %json {source}'
+            self._start = LLMatcher(tokenizer, unforced, log_level=0)
 
     def masks(self) -> "JsonMasks":
         return JsonMasks(self._start.deep_copy(), self._text_mask)
