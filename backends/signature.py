@@ -33,6 +33,8 @@ class TensorMap:
 
     name: str
     tile: tuple[int, ...]
+    # A tile has as many rows as the array, which has at most `tile[0]`.
+    fits_rows: bool = False
 
 
 Argument = Buffer | Scalar | TensorMap

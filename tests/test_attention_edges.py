@@ -138,6 +138,13 @@ def test_a_stale_slot_is_not_read(device, stale):
     expect(bc.paged_attention(q, *pages, bc.PageTable([[0]], [3], 4), return_lse=True, device=device), [2], [LN(3)])
 
 
+def test_a_soft_cap_does_not_hide_nan(device):
+    q, k, v = flat(4, 1)
+    q[0, 0, 0] = np.nan
+    out = bc.attention(q, k, v, soft_cap=3.0, device=device)
+    assert np.isnan(out[0, 0]).all() and np.isfinite(out[1:]).all()
+
+
 def test_a_sequence_of_nan_leaves_its_neighbours_alone(device):
     q, k, v = (np.concatenate([x, np.full_like(x, np.nan), x]) for x in flat(20, 3))
     out, lse = bc.ragged_attention(q, k, v, [20] * 3, [3] * 3, return_lse=True, device=device)

@@ -28,8 +28,8 @@ def _code(argument: Argument) -> str:
     return "Q" if isinstance(argument, Buffer) else f"{_TENSOR_MAP_BYTES}s"
 
 
-def _tensor_map(array: Array, tile: tuple[int, ...]) -> bytes:
-    size = array.dtype.itemsize
+def _tensor_map(array: Array, argument: TensorMap) -> bytes:
+    size, tile = array.dtype.itemsize, (len(array), *argument.tile[1:]) if argument.fits_rows else argument.tile
     if max(array.shape) > _MAX_COORDINATE:
         raise Unsupported(f"TMA reaches {_MAX_COORDINATE * size} bytes along an axis, got {array!r}")
     kinds = driver.CUtensorMapDataType
@@ -103,7 +103,7 @@ class CudaProgram:
                 value = 0 if value is None else value.address
             elif isinstance(argument, TensorMap):
                 with current(self._context):
-                    value = b"" if value is None else _tensor_map(value, argument.tile)
+                    value = b"" if value is None else _tensor_map(value, argument)
             fields.append(value)
         packed = ctypes.create_string_buffer(self._layout.pack(*fields), self._layout.size)
         start = ctypes.addressof(packed)

@@ -152,6 +152,8 @@ class WebGpuDevice(Device):
         return Graph(functools.partial(self._replay, dispatches, keep, []), result)
 
     def is_capturing(self, stream: int | None) -> bool:
+        if self._recording is None:
+            return False
         with self._lock:  # which another thread holds while it records
             return self._recording is not None
 

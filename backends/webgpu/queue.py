@@ -34,6 +34,7 @@ class Queue:
         self.uniforms = gpu.create_buffer(size=_ARGUMENT_SLOTS * ARGUMENT_BYTES, usage=usage)
         self._offset_table = ffi.new("uint32_t[]", [slot * ARGUMENT_BYTES for slot in range(_ARGUMENT_SLOTS)])
         self._offsets = [self._offset_table + slot for slot in range(_ARGUMENT_SLOTS)]
+        self._arguments = b""  # what the uniforms hold
         self._pending: list[Dispatch] = []
         self._pending_serials: set[int] = set()
         self._scanned = 0
@@ -87,7 +88,10 @@ class Queue:
             self._submit(self._encode(self._pending))
 
     def _submit(self, part: Encoded) -> None:
-        self._gpu.queue.write_buffer(self.uniforms, 0, part.arguments)
+        if part.arguments != self._arguments:  # A write takes a staging buffer, and a graph's arguments repeat.
+            self._arguments = b""
+            self._gpu.queue.write_buffer(self.uniforms, 0, part.arguments)
+            self._arguments = part.arguments
         del self._pending[: part.dispatches]  # first, since an op in place must never run twice
         self._gpu.queue.submit([part.commands])
         self.submits += 1

@@ -1,11 +1,17 @@
 """The residual stream of a forward pass: each block reads it through a norm and a projection, and adds to it."""
 
+import math
+
 import baracuda as bc
 from baracuda.ops.dense import fused
 from baracuda.ops.dense.gated import gated_linear
 
 from .linear import Linear
 from .norm import RMSNorm
+
+# From this many tokens on, the gate is its product's epilogue. With fewer on CUDA, the next product fetches its first
+# weights during the gate's own launch, which gains more.
+_GATE_EPILOGUE_TOKENS = {"cpu": 0, "cuda": 65, "wgpu": math.inf}
 
 
 class ResidualStream:
@@ -28,8 +34,7 @@ class ResidualStream:
 
     def project_gated(self, norm: RMSNorm, linear: Linear, gate_up: bc.Array, out: bc.Array, activation: str) -> None:
         """`gate_up` is room for the projection."""
-        # CUDA has this epilogue too, but it has not been timed in a model.
-        if out.device.backend == "cpu" and _can_fuse_gate(linear, activation):
+        if len(out) >= _GATE_EPILOGUE_TOKENS[out.device.backend] and _can_fuse_gate(linear, activation):
             gated_linear(self.normed(norm), linear.blocks[0], out=out)
             return
         self.project(norm, linear, gate_up)

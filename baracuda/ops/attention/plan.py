@@ -168,7 +168,8 @@ class AttentionPlan(Plan):
         sinks = given[3] if sinks is None else sinks
         eager = "" if self._graph_updates else self._works[0].eager_key
         if eager:
-            stream = current_stream(self._op, self.device, q, stream)
+            if self.device.limits.backend == "cuda":
+                stream = current_stream(self._op, self.device, q, stream)
             # CUDA's default stream is never captured.
             eager = "" if stream != 0 and self.device.is_capturing(stream) else eager
         return self._run((q, k, v, q_scale, k_scale, v_scale, sinks, given[4], eager), outs, stream)

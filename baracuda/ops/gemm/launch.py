@@ -39,7 +39,7 @@ def record(call: Call, gemm: Gemm, forced: str | None) -> None:
     for first_expert, columns, weights in gemm.weights.split(call.limits.binding_bytes):
         count, n, _ = weights.shape
         built, blocks = kernels.build(kernel, desc, tiling), kernel.grid(desc, replace(shape, n=n), tiling, call.limits)
-        values = _launch_values(gemm, columns) | weights.launch_values()
+        values = _launch_values(gemm, columns) | weights.launch_values() | kernel.own_values(gemm, tiling)
         values |= {"n": n, "first_expert": first_expert, "end_expert": first_expert + count}
         if call.limits.backend == "wgpu":
             launch_in_passes(call, built, tiling, blocks, values)

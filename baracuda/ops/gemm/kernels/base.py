@@ -59,6 +59,10 @@ class GemmKernel(ABC):
         """With x as the kernel reads it."""
         return gemm
 
+    def own_values(self, gemm: Gemm, tiling: Tiling) -> dict[str, Any]:
+        """The arguments that no other kernel has."""
+        return {}
+
     def grid(self, desc: GemmDesc, shape: GemmShape, tiling: Tiling, limits: Limits) -> int:
         """A block for each work tile, under any routing."""
         tiles_m = ceil_div(shape.rows, tiling.tokens)

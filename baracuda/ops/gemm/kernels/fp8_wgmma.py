@@ -11,7 +11,7 @@ from ...alignment import MAX_VECTOR_BYTES
 from ...call import Call
 from ..spec import Gemm, GemmDesc, GemmShape
 from .base import Tiling, fit, tokens_per_expert
-from .wgmma import Wgmma, fastest, linear_tilings, staged_tiling, with_stages
+from .wgmma import Wgmma, fastest, linear_tilings, staged_tiling, with_stages, x_maps
 
 # The values of K in a stage, which share their scales.
 _BLOCK_K = 128
@@ -84,11 +84,12 @@ class Fp8Wgmma(Wgmma):
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
         is_rounded = desc.x != E4M3
         codes = TensorMap("codes", (1, tiling.columns, _BLOCK_K // U32.itemsize))
+        x, tail = x_maps(desc, tiling, _BLOCK_K)
         return self._kernel(
             replace(desc, x=E4M3),
             tiling,
-            x=None if desc.grouped else TensorMap("x", (tiling.tokens, _BLOCK_K)),
-            more=[codes, Buffer("x_scales", F32)] if is_rounded else [codes],
+            x=x,
+            more=[codes, *tail, *[Buffer("x_scales", F32)] * is_rounded],
             is_rounded=is_rounded,
             stages_scales=isinstance(tiling, ScaledTiling),
             **self._options(desc, tiling),

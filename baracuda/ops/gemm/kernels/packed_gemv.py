@@ -10,6 +10,8 @@ from ..spec import GemmDesc, GemmShape
 from .base import Tiling, fit
 from .gemv import Gemv
 
+_THREADS = 128
+
 
 @dataclass(frozen=True)
 class TeamTiling(Tiling):
@@ -29,9 +31,8 @@ class PackedGemv(Gemv):
             # It compiles slowly, so a thread has the least work.
             return TeamTiling(1, 16, threads=32, lanes=8)
         tokens = 1 if desc.grouped else fit(shape.rows, (1, 2, 4))
-        lanes = fit(shape.k / CHUNK / 2, (8, 16, 32, 64, 128))
-        threads = max(lanes, 64)
-        return TeamTiling(tokens, threads // lanes * 4, threads, lanes=lanes)
+        lanes = fit(shape.k / CHUNK, (8, 16, 32, 64))
+        return TeamTiling(tokens, _THREADS // lanes * 4, _THREADS, lanes=lanes)
 
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
         return self._kernel(desc, tiling, x=_by_eights("x", desc.x, desc.aligned), stays_in_bounds=True)

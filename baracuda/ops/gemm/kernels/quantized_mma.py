@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....arithmetic import ceil_div
 from ....backends import Limits
@@ -79,11 +79,15 @@ class QuantizedMma(GemmKernel):
         threads = 256 if tokens <= 16 else 128
         warp_k = 128 if tokens <= 8 or columns == threads else 64
         tiling = DeepTiling(tokens, columns, threads, block_k=warp_k * threads // columns)
+        # Two blocks share a multiprocessor, if there are that many. One that is alone needs as many warps as two.
+        is_alone = tiles_m * shape.n <= columns * limits.multiprocessors
+        if is_alone and tokens <= 16:
+            deeper = replace(tiling, threads=2 * threads, block_k=2 * tiling.block_k)
+            if 2 * deeper.block_k <= shape.k and 3 * _Stage(desc.encoding, deeper).nbytes <= limits.shared_bytes:
+                tiling = deeper
         if 2 * _Stage(desc.encoding, tiling).nbytes > limits.shared_bytes:
             tiling = replace(tiling, block_k=tiling.block_k // 2)
-        # Two blocks share a multiprocessor, if there are that many.
-        shared_budget = limits.shared_bytes // (2 if tiles_m * shape.n > columns * limits.multiprocessors else 1)
-        stages = shared_budget // _Stage(desc.encoding, tiling).nbytes
+        stages = limits.shared_bytes // (1 if is_alone else 2) // _Stage(desc.encoding, tiling).nbytes
         return replace(tiling, stages=max(2, min(_MAX_STAGES, stages)))
 
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
@@ -92,4 +96,9 @@ class QuantizedMma(GemmKernel):
         # The epilogue reuses the stages, for each warp's sums.
         sums = tiling.threads // tiling.columns * tiling.tokens * (tiling.columns + _EPILOGUE_PADDING)
         shared_bytes = max(tiling.stages * stage.nbytes, sums * F32.itemsize)
-        return self._kernel(desc, tiling, shared_bytes=shared_bytes, min_blocks=2, overlaps_previous=True, stage=stage)
+        options: dict[str, Any] = {
+            "shared_bytes": shared_bytes,
+            "min_blocks": 1 if tiling.threads > 256 else 2,
+            "stage": stage,
+        }
+        return self._kernel(desc, tiling, overlaps_previous=True, **options)

@@ -8,7 +8,7 @@ from ....arithmetic import ceil_div
 from ....backends import Limits
 from ....dtypes import F32
 from ....kernel import Kernel, TensorMap
-from ..spec import GemmDesc, GemmShape
+from ..spec import Gemm, GemmDesc, GemmShape
 from .base import BLOCK_K, GemmKernel, Tiling, fit, has_tensor_cores, tokens_per_expert
 
 _WARPGROUP = 128
@@ -18,8 +18,17 @@ _PANEL_COLUMNS = 64
 _BARRIER_BYTES = 2 * 8
 # The epilogue transposes this many tokens at a time, in rows padded against bank conflicts.
 _EPILOGUE_TOKENS, _EPILOGUE_PADDING = 16, 4
-# (tokens, columns) for more than 64 rows of one matrix.
-_LARGE_TILES = ((64, 64), (128, 64), (128, 128), (128, 192), (96, 256), (128, 256))
+# (tokens, columns) for more than 64 rows of one matrix. There are many, so that one fills the card evenly.
+_LARGE_TILES = tuple(
+    (tokens, columns)
+    for columns, heights in {
+        64: (64, 96, 128, 160, 192),
+        128: (128, 192),
+        192: (64, 96, 128),
+        256: (96, 128, 160),
+    }.items()
+    for tokens in heights
+)
 # By a tile's columns, the warpgroups that multiply. Each has one panel or two.
 _CONSUMERS = {64: 1, 128: 1, 192: 3, 256: 2}
 # The wgmma widths for a grouped tile that is not full: fine steps near the usual fill, coarse ones below.
@@ -46,6 +55,9 @@ class Wgmma(GemmKernel):
             staged_tiling(160, 256, 1, limits) if needed > 64 else staged_tiling(fit(needed, (32, 64)), 64, 1, limits)
         )
 
+    def own_values(self, gemm: Gemm, tiling: Tiling) -> dict[str, Any]:
+        return {} if gemm.grouping else {"x_tail": gemm.x[(len(gemm.x) - 1) // tiling.tokens * tiling.tokens :]}
+
     def grid(self, desc: GemmDesc, shape: GemmShape, tiling: Tiling, limits: Limits) -> int:
         tiles = super().grid(desc, shape, tiling, limits)
         if tiling.split_k > 1:
@@ -58,11 +70,13 @@ class Wgmma(GemmKernel):
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
         weights_tile = (1, BLOCK_K, _PANEL_COLUMNS) if desc.transposed else (1, tiling.columns, BLOCK_K)
         halves = TensorMap("halves", (2, tiling.columns // _consumers(tiling) // 2, BLOCK_K))
+        x, tail = x_maps(desc, tiling, BLOCK_K)
         return self._kernel(
             desc,
             tiling,
-            x=None if desc.grouped else TensorMap("x", (tiling.tokens, BLOCK_K)),
+            x=x,
             weights=halves if desc.gated else TensorMap("weights", weights_tile),
+            more=tail,
             fp8=False,
             stages_scales=False,
             **self._options(desc, tiling),
@@ -78,6 +92,12 @@ class Wgmma(GemmKernel):
             "epilogue_tokens": _EPILOGUE_TOKENS,
             "epilogue_padding": _EPILOGUE_PADDING,
         }
+
+
+def x_maps(desc: GemmDesc, tiling: Tiling, block_k: int) -> tuple[TensorMap | None, list[TensorMap]]:
+    """For whole tiles of rows, and for the last. TMA takes far longer over rows that are out of bounds."""
+    tile = tiling.tokens, block_k
+    return (None, []) if desc.grouped else (TensorMap("x", tile), [TensorMap("x_tail", tile, fits_rows=True)])
 
 
 def fastest(tilings: list[Tiling], shape: GemmShape, limits: Limits) -> Tiling:
@@ -122,8 +142,8 @@ def _microseconds(shape: GemmShape, tiling: Tiling, limits: Limits) -> float:
     # Large clusters do not pack onto all the multiprocessors.
     usable = limits.multiprocessors * (1 if tiling.split_k <= 2 else 0.75)
     waves = math.ceil(tiles * tiling.split_k / usable)
-    mma_time, load_time, latency = area / 49_000, (tiling.tokens + tiling.columns) / 730, 0.16
-    mainloop = waves * shape.k / BLOCK_K / tiling.split_k * max(mma_time, load_time, latency)
+    mma_time, load_time, latency = area / 56_000, (tiling.tokens + tiling.columns) / 1100, 0.12
+    mainloop = waves * shape.k / BLOCK_K / tiling.split_k * (max(mma_time, load_time, latency) + 0.1 * load_time)
     dram_time = 2 * shape.n * shape.k / 3e6
-    epilogue = waves * (area / 12_000 if tiling.split_k == 1 else 2 + area / 6_000)
+    epilogue = waves * (0.6 + area / 10_000 if tiling.split_k == 1 else 3.6 + area / 4_000)
     return max(mainloop, dram_time) + 0.1 * min(mainloop, dram_time) + epilogue
