@@ -139,7 +139,7 @@ def test_a_stale_slot_is_not_read(device, stale):
 
 
 def test_a_soft_cap_does_not_hide_nan(device):
-    q, k, v = flat(4, 1)
+    q, k, v = flat(4, 4)
     q[0, 0, 0] = np.nan
     out = bc.attention(q, k, v, soft_cap=3.0, device=device)
     assert np.isnan(out[0, 0]).all() and np.isfinite(out[1:]).all()

@@ -211,6 +211,7 @@ TURNS = "{% for m in messages %}<s>{{ m.content }}END\n{% endfor %}"
     [
         ({}, (7,)),
         ({"generation_config.json": {"eos_token_id": None}}, (7,)),
+        ({"generation_config.json": {"text_config": {"eos_token_id": 5}}}, (5,)),
         ({"generation_config.json": {"eos_token_id": 0}}, (0,)),
         ({"generation_config.json": {"eos_token_id": [8, 9]}, "tokenizer.json": None}, (8, 9)),
         ({"tokenizer_config.json": {"eos_token": "</s>"}}, (7, 257)),
@@ -293,7 +294,8 @@ def test_a_hub_model_s_small_files_are_fetched_without_its_weights(tmp_path, mon
         "model.safetensors": b"",
     }
 
-    def snapshot_download(_, allow_patterns):
+    def snapshot_download(_, allow_patterns, tqdm_class):
+        assert tqdm_class(total=1).disable
         names = huggingface_hub.utils.filter_repo_objects(remote, allow_patterns=allow_patterns)
         return write_files(tmp_path, {name: remote[name] for name in names})
 

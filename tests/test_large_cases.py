@@ -64,12 +64,19 @@ def test_product_blocks_take_several_tiles_and_wrap_their_ring(case):
         assert turns > 2 and turns * ceil_div(k, 64) > constant(launch, "STAGES")
 
 
-@pytest.mark.parametrize("case", named("weights/looping"))
+@pytest.mark.parametrize("case", named("weights/looping-fp8"))
 def test_fp8_blocks_take_several_of_the_widest_tiles(case):
     (launch,) = launches(case, "fp8_wgmma")
     down = max(ceil_div(launch.scalars["rows"], constant(launch, "TOKENS")), 0.9 * launch.scalars.get("experts", 1))
     assert constant(launch, "COLUMNS") == 256 and down > 1.9 * launch.blocks
     assert ceil_div(launch.scalars["k"], 128) % constant(launch, "STAGES")
+
+
+@pytest.mark.parametrize("case", named("weights/looping-decoded"))
+def test_decoding_blocks_take_several_tiles_that_start_at_different_stages(case):
+    (launch,) = launches(case, "quantized_wgmma")
+    down = max(ceil_div(launch.scalars["rows"], constant(launch, "TOKENS")), 0.9 * launch.scalars.get("experts", 1))
+    assert down > 1.9 * launch.blocks and ceil_div(launch.scalars["k"], 128) % constant(launch, "STAGES")
 
 
 def test_the_ring_wraps_in_each_block_of_a_cluster():

@@ -14,6 +14,7 @@ import baracuda as bc
 from baracuda.conformance.cases.weights import random_blocks, random_weight
 from baracuda.dtypes import BF16, E4M3, F16, F32, U32
 from baracuda.ops.gemm.kernels.quantized_mma import QuantizedMma
+from baracuda.ops.gemm.kernels.quantized_wgmma import QuantizedWgmma
 from baracuda.ops.gemm.spec import GemmDesc, GemmShape
 from baracuda.quantized import Encoding, weight
 from baracuda.quantized.gguf_blocks import FORMATS
@@ -159,6 +160,8 @@ def test_every_tensor_core_tiling_fits_every_card():
         tiling = QuantizedMma().tiling(desc, GemmShape(rows, n, 4096), limits)
         assert tiling.block_k * tiling.columns // tiling.threads >= 64
         assert QuantizedMma().build(desc, tiling).source(limits).shared_bytes <= limits.shared_bytes
+        if arch == 90:
+            assert QuantizedWgmma().tiling(desc, GemmShape(8 * rows, n, 4096), limits).stages >= 2
 
 
 @pytest.mark.parametrize(
@@ -167,7 +170,7 @@ def test_every_tensor_core_tiling_fits_every_card():
 def test_the_wide_tensor_core_tiles(cuda, name, rows, columns):
     part, x = random_weight(name, (99, 2560), cuda), np.random.default_rng(0).normal(size=(rows, 2560)).astype(BF16)
     copies = 2 * columns * cuda.limits.multiprocessors // 99
-    got = bc.dense.linear(x, Weight.concatenate([part] * copies), out_dtype="float32")
+    got = bc.dense.linear(x, Weight.concatenate([part] * copies), out_dtype="float32", kernel="quantized_mma")
     wanted = np.tile(bc.reference.linear(x, part), copies)
     np.testing.assert_allclose(got, wanted, atol=4e-6 * np.abs(wanted).max())
 

@@ -97,7 +97,10 @@ class _FolderSource:
         return template_sources(self.files)
 
     def _eos_ids(self, file_name: str) -> list[int]:
-        value = self.settings(file_name).get("eos_token_id")
+        settings = self.settings(file_name)
+        value = settings.get("eos_token_id")
+        if value is None and isinstance(text := settings.get("text_config"), dict):
+            value = text.get("eos_token_id")
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(id_) is int for id_ in ids):
             raise InvalidInput(f"model: expected eos_token_id in {file_name} to be an id or a list, got {value!r:.200}")

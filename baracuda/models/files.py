@@ -128,9 +128,16 @@ class ModelFiles:
 
 def _snapshot(name: str) -> Path:
     hub, errors = models_extra("huggingface_hub"), models_extra("huggingface_hub.errors")
+
+    class NoBar(models_extra("huggingface_hub.utils").tqdm):  # type: ignore[misc]
+        """These files are small, and the hub shows its bars even when they are cached."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
     with _hub_errors(name, f"{name!r} is neither a folder nor a reachable hub model"):
         try:
-            return Path(hub.snapshot_download(name, allow_patterns=_NEEDED_FILES + _OPTIONAL_FILES))
+            return Path(hub.snapshot_download(name, allow_patterns=_NEEDED_FILES + _OPTIONAL_FILES, tqdm_class=NoBar))
         except errors.LocalEntryNotFoundError:
             with suppress(errors.LocalEntryNotFoundError):
                 return Path(hub.snapshot_download(name, allow_patterns=_NEEDED_FILES, local_files_only=True))

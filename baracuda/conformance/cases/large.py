@@ -133,6 +133,14 @@ CASES = [
         "weights/looping-fp8_experts-128",
         lambda device, sms: weights.fp8_experts(128, BF16, (20 * sms + 20, 8, 3 * sms + 2, 24, 272), device),
     ),
+    _case(
+        "weights/looping-decoded-linear",
+        lambda device, sms: weights.linear("zeros_4_128", BF16, (250 * sms + 5, 136, 776), device, False),
+    ),
+    _case(
+        "weights/looping-decoded-experts",
+        lambda device, sms: weights.experts("Q6_K", F16, (30 * sms + 20, 8, 3 * sms + 2, 24, 768), device, False),
+    ),
     # So many states that a block has all its workers, and more chunks than the ring has stages.
     *(
         _case(f"{op}/looping-chunks", partial(_packed, op, shape, lambda sms: [270] * (sms // 8 + 1)))

@@ -55,30 +55,36 @@ def random_weight(name: str, shape: tuple[int, ...], device: Device) -> Weight:
 
 def _kernels(device: Device, weight: Weight, dtype: DType, rows: int) -> list[str | None]:
     """A software adapter is slow to compile, so there the cases' sizes choose the kernels."""
-    desc = GemmDesc(dtype, weight._words.dtype, dtype, grouped=len(weight.shape) == 3, encoding=weight._encoding)
+    words, grouped = weight._words, len(weight.shape) == 3
+    aligned = words.shape[-1] % 4 == weight.shape[-1] % 8 == 0
+    desc = GemmDesc(dtype, words.dtype, dtype, grouped=grouped, aligned=aligned, encoding=weight._encoding)
     able = [] if device.limits.software else kernels.able(desc, GemmShape(rows, *weight.shape[-2:]), device.limits)
     return [kernel.name for kernel in able] or [None]
 
 
-def _linear(name: str, dtype: DType, size: tuple[int, ...], device: Device) -> Iterator[Comparison]:
+def linear(
+    name: str, dtype: DType, size: tuple[int, ...], device: Device, every_family: bool = True
+) -> Iterator[Comparison]:
     """The result is f32, in which a weight that was rounded to x's type would show."""
     (rows, n, k), rng = size, np.random.default_rng(size)
     weight, x = random_weight(name, (n, k), device), rng.standard_normal((rows, k)).astype(dtype)
     values, residual = weight.numpy(), rng.standard_normal((rows, n), np.float32)
     exact, plain = dense_reference.linear(x, values, residual=residual), x.astype(F32) @ values.T + residual
-    for kernel in _kernels(device, weight, dtype, rows):
+    for kernel in _kernels(device, weight, dtype, rows) if every_family else [None]:
         out = device.array(residual)
         dense.linear(device.array(x), weight, residual=out, out=out, kernel=kernel)
         yield Comparison(f"kernel={kernel}", out.numpy(), exact, plain)
 
 
-def _experts(name: str, dtype: DType, size: tuple[int, ...], device: Device) -> Iterator[Comparison]:
-    (tokens, topk, experts, n, k), rng = size, np.random.default_rng(size)
-    weight, x = random_weight(name, (experts, n, k), device), rng.standard_normal((tokens, k)).astype(dtype)
-    ids, scales = rng.integers(0, experts, (tokens, topk), np.int32), rng.random((tokens, topk), np.float32)
+def experts(
+    name: str, dtype: DType, size: tuple[int, ...], device: Device, every_family: bool = True
+) -> Iterator[Comparison]:
+    (tokens, topk, count, n, k), rng = size, np.random.default_rng(size)
+    weight, x = random_weight(name, (count, n, k), device), rng.standard_normal((tokens, k)).astype(dtype)
+    ids, scales = rng.integers(0, count, (tokens, topk), np.int32), rng.random((tokens, topk), np.float32)
     ids.flat[1::7] = -1
     exact = reference.moe_gemm(x, weight, ids, scales)
-    for kernel in _kernels(device, weight, dtype, ids.size):
+    for kernel in _kernels(device, weight, dtype, ids.size) if every_family else [None]:
         out = poisoned(device, exact.shape, dtype)
         moe_gemm(device.array(x), weight, device.array(ids), scales, out=out, kernel=kernel)
         yield Comparison(f"kernel={kernel}", out.numpy(), exact, exact.astype(dtype))
@@ -183,10 +189,10 @@ _FP8_EXPERTS: list[_Fp8Problem] = [(128, BF16, (200, 2, 4, 264, 912)), (0, E4M3,
 _EMBEDDING: list[_Problem] = [("Q6_K", F32, (20, 512)), ("Q5_1", BF16, (20, 96)), ("zeros_3_16", F16, (20, 37))]
 
 CASES = [
-    Case(f"weights/{run.__name__[1:]}-{name}-{SHORT_NAMES[dtype]}", partial(run, name, dtype, size))
+    Case(f"weights/{run.__name__.lstrip('_')}-{name}-{SHORT_NAMES[dtype]}", partial(run, name, dtype, size))
     for run, problems in [
-        (_linear, _LINEAR),
-        (_experts, _EXPERTS),
+        (linear, _LINEAR),
+        (experts, _EXPERTS),
         (_int8_experts, _INT8_EXPERTS),
         (_embedding, _EMBEDDING),
     ]

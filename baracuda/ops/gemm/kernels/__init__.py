@@ -12,6 +12,7 @@ from .int8_tiled import Int8Tiled
 from .mma import Mma
 from .packed_gemv import PackedGemv
 from .quantized_mma import QuantizedMma
+from .quantized_wgmma import QuantizedWgmma
 from .tiled import Tiled
 from .wgmma import Wgmma
 
@@ -22,6 +23,7 @@ KERNELS: tuple[GemmKernel, ...] = (
     PackedGemv(),
     Wgmma(),
     Mma(),
+    QuantizedWgmma(),
     QuantizedMma(),
     Int8Tiled(),
     Tiled(),

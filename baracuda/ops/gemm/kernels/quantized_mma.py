@@ -1,8 +1,7 @@
 """The GEMM of quantised weights on mma.sync tensor cores, which decodes them in registers."""
 
-import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ....arithmetic import ceil_div
 from ....backends import Limits
@@ -11,9 +10,9 @@ from ....kernel import Kernel
 from ....quantized.encoding import CHUNK, Encoding
 from ..spec import GemmDesc, GemmShape
 from .base import GemmKernel, Tiling, fit, has_tensor_cores, tokens_per_expert
+from .staged_rows import StagedRows
 
 _MAX_STAGES = 4
-# The most values of K that are summed before they are scaled. Their codes are held in registers.
 _MAX_RUN = 64
 # The epilogue's rows are padded against bank conflicts.
 _EPILOGUE_PADDING = 4
@@ -26,41 +25,14 @@ class DeepTiling(Tiling):
     block_k: int = 0
 
 
-class _Plane(NamedTuple):
-    """It has `entry_bytes` for each `span` values. A staged row has `words` of it, from word `at`."""
-
-    span: int
-    entry_bytes: int
-    at: int
-    words: int
-
-
-class _Stage:
-    """A pipeline stage's layout in shared memory. Both pitches put the rows of a warp's load in different banks."""
+class _Stage(StagedRows):
+    """The weights' rows and then the tokens', whose pitch also puts the rows of a warp's load in different banks."""
 
     def __init__(self, encoding: Encoding, tiling: DeepTiling) -> None:
-        self.run = math.gcd(encoding.group, _MAX_RUN)
+        super().__init__(encoding, tiling.block_k, _MAX_RUN)
         self.lane_quads = 2 if self.run >= CHUNK else 1
-        self.planes: dict[str, _Plane] = {}
-        at = tiling.block_k // CHUNK * encoding.low_bits
-        for name, span, entry_bytes in (
-            ("high", CHUNK, 4 * encoding.high_bits),
-            ("scales", encoding.scale_span, encoding.scale_bytes),
-            ("factors", encoding.group, encoding.factor_bytes),
-            ("zeros", encoding.group, int(encoding.has_zeros)),
-        ):
-            self.planes[name] = _Plane(span, entry_bytes, at, _staged_words(span, entry_bytes, tiling.block_k))
-            at += self.planes[name].words
-        self.row_words = at + (4 - at) % 8
         self.x_pitch = tiling.block_k + 16 * self.lane_quads
         self.nbytes = 4 * tiling.columns * self.row_words + 2 * tiling.tokens * self.x_pitch
-
-
-def _staged_words(span: int, entry_bytes: int, block_k: int) -> int:
-    if span % block_k == 0 or block_k % span == 0:
-        return ceil_div(ceil_div(block_k, span or block_k) * entry_bytes, 4)
-    # The stage may begin within a span, and that span's entry within a word.
-    return entry_bytes and ceil_div((block_k // span + 2) * entry_bytes + 3, 4)
 
 
 class QuantizedMma(GemmKernel):
@@ -99,6 +71,6 @@ class QuantizedMma(GemmKernel):
         options: dict[str, Any] = {
             "shared_bytes": shared_bytes,
             "min_blocks": 1 if tiling.threads > 256 else 2,
-            "stage": stage,
+            "staged": stage,
         }
         return self._kernel(desc, tiling, overlaps_previous=True, **options)

@@ -135,13 +135,15 @@ def _epilogue_bytes(tiling: Tiling) -> int:
     return _EPILOGUE_TOKENS * row_bytes if tiling.split_k == 1 else 0
 
 
+def count_waves(shape: GemmShape, tiling: Tiling, limits: Limits) -> int:
+    """For one matrix. Large clusters do not pack onto all the multiprocessors."""
+    tiles = ceil_div(shape.rows, tiling.tokens) * ceil_div(shape.n, tiling.columns)
+    return math.ceil(tiles * tiling.split_k / (limits.multiprocessors * (1 if tiling.split_k <= 2 else 0.75)))
+
+
 def _microseconds(shape: GemmShape, tiling: Tiling, limits: Limits) -> float:
     """An estimate from an H100's rates, good enough to rank tilings."""
-    area = tiling.tokens * tiling.columns
-    tiles = ceil_div(shape.rows, tiling.tokens) * ceil_div(shape.n, tiling.columns)
-    # Large clusters do not pack onto all the multiprocessors.
-    usable = limits.multiprocessors * (1 if tiling.split_k <= 2 else 0.75)
-    waves = math.ceil(tiles * tiling.split_k / usable)
+    area, waves = tiling.tokens * tiling.columns, count_waves(shape, tiling, limits)
     mma_time, load_time, latency = area / 56_000, (tiling.tokens + tiling.columns) / 1100, 0.12
     mainloop = waves * shape.k / BLOCK_K / tiling.split_k * (max(mma_time, load_time, latency) + 0.1 * load_time)
     dram_time = 2 * shape.n * shape.k / 3e6
