@@ -211,6 +211,7 @@ SMALL_CASES = {
     "moe": partial(experts.moe_case, "cpu", 5, experts=4, top=2, k=32, n=24),
     "fp8-moe": partial(quantized.fp8_moe_case, "cpu", 5, count=4, top=2, k=256, n=128),
     "fp8-linear": partial(quantized.fp8_linear_case, "cpu", 5, n=24, k=32, repeats=2),
+    "q4k-linear": partial(quantized.decoded_linear_case, "Q4_K", "cpu", 5, n=24, k=256, repeats=2),
     "int4-step": partial(quantized.rounded_step_case, "int4", 2, TINY_MODEL, 20, "cpu"),
     "q4k-step": partial(
         quantized.gguf_case,

@@ -1,4 +1,4 @@
-"""Quantised weights: whole models with random weights, and FP8 products."""
+"""Quantised weights: whole models with random weights, and single products."""
 
 import itertools
 from collections.abc import Callable, Collection, Mapping
@@ -11,6 +11,8 @@ import numpy as np
 
 import baracuda as bc
 from baracuda import models
+from baracuda.backends import HOST
+from baracuda.conformance.cases.weights import random_weight
 from baracuda.models.placement import Placement
 from baracuda.models.tensors import Conversion
 
@@ -21,6 +23,7 @@ from ..timing import device_us, torch_us
 from ..workload import OURS, Case, Ratio, Workload, expect_close, spread
 from . import experts
 from .engine import Timed, checked_us, decode_us, served_us
+from .linear import linear_case
 
 LLAMA_3_2_1B = LLAMA_3_8B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 # A matrix is stacked from a few pieces of this many rows, since rounding billions of values takes minutes.
@@ -136,6 +139,27 @@ def fp8_linear_case(device_name: str, rows: int = 4096, n: int = 28_672, k: int 
     return Case(ours, {"torch scaled_mm": scaled_mm} if device.backend == "cuda" else {}, flops=2 * rows * n * k)
 
 
+def decoded_linear_case(
+    format: str, device_name: str, rows: int = 4096, n: int = 28_672, k: int = 4096, repeats: int = 112
+) -> Case:
+    """A prompt's product, with 16-bit x. The weights are `repeats` copies of some rows."""
+    device = bc.device(device_name)
+
+    def ours() -> float:
+        x, part = Random(device, (rows, k), default_dtype(device), 1), random_weight(format, (n // repeats, k), HOST)
+        weight = bc.Weight.concatenate([part] * repeats, device)
+        run = partial(bc.dense.linear, x.array, weight, out=device.empty((rows, n), x.dtype))
+        out, values = run(), part.numpy()
+        for row in spread(rows):
+            expect_close(to_numpy(out[row]), np.tile(values @ x.rows(row), repeats), 0.01)
+        return device_us(device, run)
+
+    def bf16() -> float:
+        return linear_case(device_name, rows, n, k).ours()
+
+    return Case(ours, controls={"bf16": bf16}, flops=2 * rows * n * k)
+
+
 def fp8_moe_case(
     device_name: str, tokens: int = 4096, count: int = 128, top: int = 8, k: int = 2048, n: int = 1536
 ) -> Case:
@@ -175,9 +199,11 @@ def _gguf_first_token(config: dict[str, Any], prompt: int) -> Callable[[], Case]
     return partial(gguf_case, timed, config, peers)
 
 
-_ROWS: list[tuple[str, Callable[[], Case], Ratio]] = [
+_ROWS: list[tuple[str, Callable[[], Case], Ratio | None]] = [
     ("fp8-linear-4096", partial(fp8_linear_case, "cuda"), Ratio(0.85, 1.0)),
     ("fp8-moe-4096tok", partial(fp8_moe_case, "cuda"), Ratio(1.2, 1.7, against="bf16")),
+    ("int4-linear-4096", partial(decoded_linear_case, "zeros_4_128", "cuda"), None),
+    ("q4k-linear-4096", partial(decoded_linear_case, "Q4_K", "cuda"), None),
     ("int4-step-8b-b1", partial(rounded_step_case, "int4", 1), Ratio(1.2, 1.7)),
     ("int4-step-8b-b16", partial(rounded_step_case, "int4", 16), Ratio(1.0, 1.4)),
     ("fp8-step-8b-b1", partial(rounded_step_case, "fp8", 1), Ratio(1.05, 1.3)),
