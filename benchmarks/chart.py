@@ -49,6 +49,8 @@ _BARS = (
     Bar("8B model: first token", "first-512-8b"),
     Bar("8B model: 256 requests", "offline-8b"),
     Bar("The same in vLLM, with our backend", "vllm-offline"),
+    Bar("4-bit 8B model: decode step", "int4-step-8b-b1"),
+    Bar("The same from GGUF, on WebGPU", "wgpu-step-8b-q4k"),
 )
 
 
