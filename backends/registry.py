@@ -48,9 +48,14 @@ def device(name: "str | Device | Any | None" = None) -> Device:
 
 def device_of_gpu(index: int) -> Device:
     """The device for another library's array on this NVIDIA GPU. BARACUDA_DEVICE may hold it to lower limits."""
-    name, _, number = os.environ.get("BARACUDA_DEVICE", "").partition(":")
+    return _named(_gpu_name(index, os.environ.get("BARACUDA_DEVICE", "")))
+
+
+@functools.cache
+def _gpu_name(index: int, default: str) -> str:
+    name, _, number = default.partition(":")
     is_held = name.startswith("cuda-") and (number or "0") == str(index)
-    return _named(f"{name if is_held else 'cuda'}:{index}")
+    return f"{name if is_held else 'cuda'}:{index}"
 
 
 def devices() -> list[Device]:

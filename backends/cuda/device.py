@@ -158,7 +158,7 @@ class CudaDevice(Device):
         return launch.program.rebinder(launch, places, scalars)
 
     def is_capturing(self, stream: int | None) -> bool:
-        return is_capturing(self.resolve_stream(stream, ""))
+        return is_capturing(self.resolve_stream(None, "") if stream is None else stream)
 
     def fence(self, stream: int | None) -> Callable[[int | None], None]:
         with self._on(stream) as (handle, capturing):

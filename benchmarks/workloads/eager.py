@@ -1,7 +1,8 @@
 """The host's time for a repeated function call on torch tensors: 8 tokens of a model that is 4,096 wide."""
 
+import statistics
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ import baracuda as bc
 from ..attention_problem import Inputs, batch
 from ..data import Random, cuda_ints, to_numpy
 from ..timing import Run, host_us
-from ..workload import Case, Ratio, Workload, expect_close
+from ..workload import OURS, Case, Ratio, Workload, expect_close
 from . import sampling
 
 _TOKENS, _WIDTH = 8, 4096
 _ATTENTION = batch(1, 64, 64, page_size=None)
 _YARDSTICK = "torch sdpa"
+_ROUNDS = 9
 
 
 def attention_case() -> Case:
@@ -81,15 +83,24 @@ def _case(run: Run, check: Callable[[Any], None], same_op: dict[str, Run] | None
     q, k, v = (x.torch()[None].transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
     sdpa = partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
     time = partial(host_us, synchronize=torch.cuda.synchronize, calls=200)
+    others = {_YARDSTICK: sdpa, **(same_op or {})}
+
+    @cache
+    def medians() -> dict[str, float]:
+        """A host's speed drifts by a quarter within seconds, so the calls take turns."""
+        rounds = [{name: time(call) for name, call in {OURS: run, **others}.items()} for _ in range(_ROUNDS)]
+        return {name: statistics.median(times[name] for times in rounds) for name in rounds[0]}
+
+    def median_us(name: str) -> float:
+        return medians()[name]
 
     def ours() -> float:
         check(run())
-        us = time(run)
+        us = median_us(OURS)
         check(run())  # A repeated call takes another path than the first.
         return us
 
-    others = {_YARDSTICK: sdpa, **(same_op or {})}
-    return Case(ours, controls={name: partial(time, call) for name, call in others.items()})
+    return Case(ours, controls={name: partial(median_us, name) for name in others})
 
 
 WORKLOADS = [
