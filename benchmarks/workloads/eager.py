@@ -83,12 +83,13 @@ def _case(run: Run, check: Callable[[Any], None], same_op: dict[str, Run] | None
     q, k, v = (x.torch()[None].transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
     sdpa = partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
     time = partial(host_us, synchronize=torch.cuda.synchronize, calls=200)
-    others = {_YARDSTICK: sdpa, **(same_op or {})}
+    others: dict[str, Run] = {_YARDSTICK: sdpa, **(same_op or {})}
 
     @cache
     def medians() -> dict[str, float]:
         """A host's speed drifts by a quarter within seconds, so the calls take turns."""
-        rounds = [{name: time(call) for name, call in {OURS: run, **others}.items()} for _ in range(_ROUNDS)]
+        calls = {OURS: run} | others
+        rounds = [{name: time(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
         return {name: statistics.median(times[name] for times in rounds) for name in rounds[0]}
 
     def median_us(name: str) -> float:

@@ -8,8 +8,7 @@ from ..spec import Spec
 from .family import constants, merge_arguments
 from .wgsl import RESULT_WORDS, lanes_for
 
-# As many as have registers at once: a second wave would wait for the first.
-_BLOCKS_PER_MULTIPROCESSOR = 4
+_BLOCKS_PER_MULTIPROCESSOR = 6
 
 
 def kernel(spec: Spec, limits: Limits) -> Kernel:

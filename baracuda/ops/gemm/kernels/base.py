@@ -72,9 +72,6 @@ class GemmKernel(ABC):
             tiles_m = tiles_m if limits.backend == "wgpu" else min(tiles_m, shape.rows)
         return tiles_m * ceil_div(shape.n, tiling.columns)
 
-    def _norm(self, dtype: DType, aligned: bool) -> Buffer:
-        return operand("norm", dtype, aligned)
-
     def _kernel(
         self,
         desc: GemmDesc,
@@ -82,12 +79,13 @@ class GemmKernel(ABC):
         x: Argument | None = None,
         weights: Argument | None = None,
         more: Sequence[Argument] = (),
+        by_eights: bool = False,
         **options: Any,
     ) -> Kernel:
-        """`x` and `weights` replace the plain buffers of those names."""
+        """`x` and `weights` replace the plain buffers of those names. `by_eights` is as for `operand`."""
         arguments = [
-            x or operand("x", desc.x, desc.aligned),
-            weights or operand("weights", desc.weight, desc.aligned),
+            x or operand("x", desc.x, desc.aligned, by_eights),
+            weights or operand("weights", desc.weight, desc.aligned, by_eights),
             Buffer("out", desc.out, write=True, word="atomic<u32>" if desc.splits_words else None),
             *more,
         ]
@@ -97,19 +95,20 @@ class GemmKernel(ABC):
             arguments += [Buffer(name, I32) for name in ("pairs", "expert_ids", "offsets")]
             arguments += [Scalar(name) for name in ("experts", "first_expert", "end_expert", "sorted")]
         if desc.norm is not None:
-            arguments += [self._norm(desc.norm, desc.aligned), Scalar("eps", "f32")]
+            arguments += [operand("norm", desc.norm, desc.aligned, by_eights), Scalar("eps", "f32")]
         if desc.in_passes:
             arguments += [Scalar("first_block", "u32"), Scalar("end_block", "u32")]
         arguments += [Scalar(name) for name in ("rows", "n", "k", "rows_per_x")]
         arguments += [Scalar(f"{name}_stride", "index") for name in ("x", "expert", "weight", "out", "residual")]
         if desc.encoding is not None:
             arguments += plane_arguments()
-        return Kernel(f"gemm/{self.name}", arguments, threads=tiling.threads, desc=desc, tiling=tiling, **options)
+        options |= {"desc": desc, "tiling": tiling, "by_eights": by_eights}
+        return Kernel(f"gemm/{self.name}", arguments, threads=tiling.threads, **options)
 
 
-def operand(name: str, dtype: DType, aligned: bool) -> Buffer:
-    """WGSL loads four aligned elements as one word."""
-    if dtype == U32:
+def operand(name: str, dtype: DType, aligned: bool, by_eights: bool = False) -> Buffer:
+    """WGSL loads four aligned elements as one word, or `by_eights`, 16 bytes."""
+    if dtype == U32 or by_eights:
         return Buffer(name, dtype, word="vec4<u32>" if aligned else None)
     return Buffer(name, dtype, word=("vec4<f32>" if dtype.itemsize == 4 else "vec2<u32>") if aligned else None)
 

@@ -36,7 +36,7 @@ class Gemv(GemmKernel):
             # A software adapter pays for each barrier and gains nothing from many threads.
             if limits.software:
                 return Tiling(tokens, 32, threads=32)
-            return Tiling(tokens, 32, threads=256) if desc.transposed else Tiling(tokens, 4, threads=64)
+            return Tiling(tokens, 32, threads=256) if desc.transposed else Tiling(tokens, 8, threads=64)
         if desc.encoding is not None:
             return Tiling(tokens, 4, threads=fit(shape.k / CHUNK, (32, 64, 128)))
         vector = MAX_VECTOR_BYTES // desc.weight.itemsize
@@ -45,4 +45,5 @@ class Gemv(GemmKernel):
         return Tiling(tokens, 4, threads=fit(shape.k / vector / 2, (32, 64, 128, 256)))
 
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
-        return self._kernel(desc, tiling, overlaps_previous=True)
+        by_eights = desc.aligned and desc.weight.itemsize == 2 and not desc.transposed
+        return self._kernel(desc, tiling, by_eights=by_eights, overlaps_previous=True, stays_in_bounds=True)

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from ....backends import Limits
-from ....dtypes import DType
-from ....kernel import Buffer, Kernel
+from ....kernel import Kernel
 from ....quantized.encoding import CHUNK
 from ..spec import GemmDesc, GemmShape
 from .base import Tiling, fit
@@ -35,11 +34,4 @@ class PackedGemv(Gemv):
         return TeamTiling(tokens, _THREADS // lanes * 4, _THREADS, lanes=lanes)
 
     def build(self, desc: GemmDesc, tiling: Tiling) -> Kernel:
-        return self._kernel(desc, tiling, x=_by_eights("x", desc.x, desc.aligned), stays_in_bounds=True)
-
-    def _norm(self, dtype: DType, aligned: bool) -> Buffer:
-        return _by_eights("norm", dtype, aligned)
-
-
-def _by_eights(name: str, dtype: DType, aligned: bool) -> Buffer:
-    return Buffer(name, dtype, word="vec4<u32>" if aligned else None)
+        return self._kernel(desc, tiling, by_eights=True, stays_in_bounds=True)
