@@ -15,12 +15,16 @@ from .peers.llama_cpp import WITH_MATRIX_UNITS
 from .report import Row, baseline, fastest, label
 from .results import Result
 from .workload import OURS, Ratio
-from .workloads import WORKLOADS
+from .workloads import WORKLOADS, families
 
 # A table lies between `<!-- results: NAME -->` and `<!-- end -->`. NAME is a group of workloads, or `losses`.
 _TABLE = re.compile(r"(<!-- results: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # The rows of these groups are compared with baracuda itself or with a bound, and not with another library.
 _NO_RIVALS = ("extra", "distributions")
+# Nor are these libraries.
+_CONTROLS = ("bf16", families.FLOOR)
+# Its many small losses would bury the others, so the table of losses has only its worst.
+_SWEPT = "linear"
 
 _ROOT = Path(__file__).parents[1]
 # The background is transparent, so each colour has a contrast of at least 4 with both white and near-black.
@@ -75,11 +79,13 @@ def group_table(rows: Sequence[Row]) -> str:
 
 def loss_table(rows: Sequence[Row]) -> str:
     """Every row in which any other library is ahead, whether or not it counts as the baseline. The worst come first."""
-    losses = []
+    losses, swept = [], []
     for workload, times in rows:
-        ours, rival = _our_us(times), fastest(times)
+        ours, rival = _our_us(times), fastest(result for result in times if result.impl not in _CONTROLS)
         if workload.group not in _NO_RIVALS and rival and rival.us and round(rival.us / ours, 2) < 1:
-            losses.append((rival.us / ours, [f"`{workload.name}`", _us(ours), *_comparison(ours, rival)]))
+            line = [f"`{workload.name}`", _us(ours), *_comparison(ours, rival)]
+            (swept if workload.group == _SWEPT else losses).append((rival.us / ours, line))
+    losses += sorted(swept)[:1]
     return _markdown(["workload", "us", "faster", "its us", "ratio"], [line for _, line in sorted(losses)])
 
 

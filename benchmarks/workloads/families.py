@@ -49,7 +49,7 @@ QWEN3_5_9B = {
     "linear_value_head_dim": 128,
 }
 _H100_BYTES_PER_US = 3.09e6
-_FLOOR = "bytes at 3.09 TB/s"
+FLOOR = "bytes at 3.09 TB/s"
 
 
 def step_bytes(config: models.ModelConfig, context: int) -> int:
@@ -79,10 +79,10 @@ def step_case(raw: dict[str, Any], device_name: str = "cuda", context: int = STE
         check_greedy(request, model, 1, "in a prefill")  # Rounding may also swap experts.
         return us
 
-    return Case(ours, controls={_FLOOR: lambda: nbytes / _H100_BYTES_PER_US}, nbytes=nbytes)
+    return Case(ours, controls={FLOOR: lambda: nbytes / _H100_BYTES_PER_US}, nbytes=nbytes)
 
 
 WORKLOADS = [
     Workload("step-30b-a3b-b1", partial(step_case, QWEN3_30B_A3B), Limit(4500), "engine"),
-    Workload("step-9b-hybrid-b1", partial(step_case, QWEN3_5_9B), Ratio(1 / 1.3, against=_FLOOR), "engine"),
+    Workload("step-9b-hybrid-b1", partial(step_case, QWEN3_5_9B), Ratio(1 / 1.3, against=FLOOR), "engine"),
 ]
