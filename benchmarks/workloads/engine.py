@@ -83,9 +83,9 @@ def checked_us(
     """Time the model in its usual type, then see that the same model in float32 agrees with the tokens."""
     device = bc.device(device_name)
     us, request = timed(make(config, device, "float32" if device.backend == "cpu" else default_dtype(device)))
-    _make_room()
+    _make_room(device)
     check_greedy(request, make(config, device, "float32"), 1 / 4, "of the model in float32")
-    _make_room()
+    _make_room(device)
     return us
 
 
@@ -130,8 +130,10 @@ def cpu_step_case(config: dict[str, Any], context: int) -> Case:
     return Case(ours, controls={"numpy pass": numpy_pass_us})
 
 
-def _make_room() -> None:
+def _make_room(device: bc.Device) -> None:
+    """wgpu keeps dropped buffers until it next allocates or waits, and a CUDA row may need their memory."""
     gc.collect()
+    device.synchronize()
     release_cuda_memory()
 
 
