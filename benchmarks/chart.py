@@ -79,7 +79,8 @@ def group_table(rows: Sequence[Row]) -> str:
 
 def loss_table(rows: Sequence[Row]) -> str:
     """Every row in which any other library is ahead, whether or not it counts as the baseline. The worst come first."""
-    losses, swept = [], []
+    losses: list[tuple[float, list[str]]] = []
+    swept: list[tuple[float, list[str]]] = []
     for workload, times in rows:
         ours, rival = _our_us(times), fastest(result for result in times if result.impl not in _CONTROLS)
         if workload.group not in _NO_RIVALS and rival and rival.us and round(rival.us / ours, 2) < 1:
