@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
-from baracuda.arithmetic import ceil_div
 from baracuda.errors import InvalidInput, OutOfPages
 from baracuda.layouts import whole_number
 
@@ -67,7 +66,7 @@ class BlockManager:
     def allocate(self, num_tokens: int, *, priority: float = 0) -> tuple[int, Slots]:
         """A new sequence of `num_tokens`, and the slots to write them to."""
         priority = checked_priority("allocate", priority)
-        needed = ceil_div(whole_number("allocate", "num_tokens", num_tokens), self.cache.page_size)
+        needed = self._ledger.pages_for(whole_number("allocate", "num_tokens", num_tokens))
         if needed > self.available_pages:
             raise OutOfPages(
                 f"allocate: needs {needed} pages, but {self.cache.free_pages} are free "

@@ -11,6 +11,7 @@ from .. import backends
 from ..arithmetic import round_up
 from ..errors import InvalidInput
 from ..models import Checkpoint, Engine, Tokenizer
+from ..models.cache_size import PAGE_SIZE
 from .json_schema import JsonGrammar, JsonMasks, read_schema
 from .loading import add_draft_options, load_engine
 from .model_options import add_model_options
@@ -21,7 +22,6 @@ from .terminal import positive, progress_bar, write_utf8
 
 # By default the cache holds the whole batch, up to this many tokens.
 _CACHE_TOKENS = 32768
-_PAGE_SIZE = 16  # the engine's default
 
 Submit = Callable[[list[int]], Reply]
 
@@ -112,14 +112,14 @@ def _with_system(prompt: Prompt, system: str | None) -> Prompt:
 
 def _cache_tokens(lengths: list[int], batch_size: int) -> int:
     """Enough for the longest batch, each with a part-filled page, within the cap; but always for the longest prompt."""
-    batch = sum(length + _PAGE_SIZE - 1 for length in sorted(lengths)[-batch_size:])
+    batch = sum(length + PAGE_SIZE - 1 for length in sorted(lengths)[-batch_size:])
     return max(min(batch, _CACHE_TOKENS), *lengths)
 
 
 def _check_fits(checkpoint: Checkpoint, ids: list[int], length: int, cache_tokens: int) -> None:
     """The engine would refuse the prompt too, but only after the download."""
     checkpoint.config.checked_tokens("prompt", ids, checkpoint.config.context_length - 1)
-    if length - 1 > round_up(cache_tokens, _PAGE_SIZE):
+    if length - 1 > round_up(cache_tokens, PAGE_SIZE):
         raise InvalidInput(
             f"prompt: {len(ids)} tokens and a reply of up to {length - len(ids)} never fit a cache of {cache_tokens} "
             "tokens; raise --cache-tokens or lower --max-tokens"

@@ -22,6 +22,8 @@ class Architecture(NamedTuple):
     # The converter puts the first value head of every key head first, then the second of each, and so on.
     tiles_value_heads: bool = False
     overflows_float16: bool = False
+    # RoPE may turn only the first lanes of a head.
+    partial_rope: bool = False
 
 
 def _llama(own: Hyperparameters, config: Config) -> Config:
@@ -133,15 +135,15 @@ ARCHITECTURES = {
     "llama": Architecture("llama", _llama, interleaves_heads=True),
     "mistral3": Architecture("mistral", _mistral3, interleaves_heads=True),
     "smollm3": Architecture("smollm3", _smollm3, interleaves_heads=True),
-    "phi3": Architecture("phi3", _phi3),
+    "phi3": Architecture("phi3", _phi3, partial_rope=True),
     "gemma2": Architecture("gemma2", _gemma2, overflows_float16=True),
     "gemma3": Architecture("gemma3_text", _gemma3, overflows_float16=True),
     "gpt-oss": Architecture("gpt_oss", _gpt_oss, overflows_float16=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
-    "qwen35": Architecture("qwen3_5_text", _qwen35, tiles_value_heads=True),
-    "qwen35moe": Architecture("qwen3_5_moe_text", _qwen35_moe, tiles_value_heads=True),
+    "qwen35": Architecture("qwen3_5_text", _qwen35, tiles_value_heads=True, partial_rope=True),
+    "qwen35moe": Architecture("qwen3_5_moe_text", _qwen35_moe, tiles_value_heads=True, partial_rope=True),
     # The converter splits Qwen3-Next's projections as Qwen3.5 has them, and nothing else tells the two apart.
-    "qwen3next": Architecture("qwen3_5_moe_text", _qwen35_moe),
+    "qwen3next": Architecture("qwen3_5_moe_text", _qwen35_moe, partial_rope=True),
 }

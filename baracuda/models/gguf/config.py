@@ -52,7 +52,7 @@ def config_json(file: GGUFFile) -> Config:
         "tie_word_embeddings": "output.weight" not in file.entries,
         "dtype": _dtype(own),
     }
-    if own.name not in ("phi3", "qwen35", "qwen35moe", "qwen3next"):
+    if not ARCHITECTURES[own.name].partial_rope:
         own.require("rope.dimension_count", head_dim)
     config |= ARCHITECTURES[own.name].options(own, config)
     own.require("rope.scaling.attn_factor", config["rope_scaling"].get("attention_factor", 1.0))

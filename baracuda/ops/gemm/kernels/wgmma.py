@@ -19,15 +19,11 @@ _BARRIER_BYTES = 2 * 8
 # The epilogue transposes this many tokens at a time, in rows padded against bank conflicts.
 _EPILOGUE_TOKENS, _EPILOGUE_PADDING = 16, 4
 # (tokens, columns) for more than 64 rows of one matrix. There are many, so that one fills the card evenly.
-_LARGE_TILES = tuple(
-    (tokens, columns)
-    for columns, heights in {
-        64: (64, 96, 128, 160, 192),
-        128: (128, 192),
-        192: (64, 96, 128),
-        256: (96, 128, 160),
-    }.items()
-    for tokens in heights
+_LARGE_TILES = (
+    *((tokens, 64) for tokens in (64, 96, 128, 160, 192)),
+    *((tokens, 128) for tokens in (128, 192)),
+    *((tokens, 192) for tokens in (64, 96, 128)),
+    *((tokens, 256) for tokens in (96, 128, 160)),
 )
 # By a tile's columns, the warpgroups that multiply. Each has one panel or two.
 _CONSUMERS = {64: 1, 128: 1, 192: 3, 256: 2}
